@@ -1,0 +1,3 @@
+//! The gRPC protocol, generated from the files in `certmine/v1`.
+
+tonic::include_proto!("certmine.v1");
