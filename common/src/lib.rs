@@ -1,0 +1,3 @@
+//! What the master and the agent share.
+
+pub mod files;
