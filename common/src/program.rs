@@ -1,0 +1,76 @@
+//! What both programs do alike: exit codes, output and logs.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use tracing::level_filters::LevelFilter;
+
+/// How a command ended. clap exits with 2 on wrong usage by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Done = 0,
+    Failed = 1,
+    Usage = 2,
+    /// For an approval or for other hosts.
+    Waiting = 3,
+}
+
+/// Turns a command's result into the process's, and prints its error.
+pub fn finish(result: anyhow::Result<Exit>) -> ExitCode {
+    let exit = result.unwrap_or_else(|error| {
+        if error.is::<ReaderLeft>() {
+            return Exit::Done;
+        }
+        note(format_args!("error: {error:#}"));
+        Exit::Failed
+    });
+    ExitCode::from(exit as u8)
+}
+
+/// Standard output went to a program that has read enough, such as `head`.
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
+struct ReaderLeft;
+
+/// Writes a line to standard output. Unlike `println!`, it does not panic on a closed pipe.
+pub fn print(line: impl Display) -> anyhow::Result<()> {
+    write(format!("{line}\n").as_bytes())
+}
+
+pub fn write(bytes: &[u8]) -> anyhow::Result<()> {
+    io::stdout().write_all(bytes).map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => ReaderLeft.into(),
+        _ => anyhow::Error::new(error).context("cannot write to standard output"),
+    })
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    print(serde_json::to_string_pretty(value)?)
+}
+
+/// Writes a line for people to standard error, where a failure has nowhere to be reported.
+pub fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// The options of a command that keeps running.
+#[derive(Clone, Debug, clap::Args)]
+pub struct LogOptions {
+    /// The least important messages to log: error, warn, info or debug
+    #[arg(long, env = "CERTMINE_LOG", default_value = "info", value_name = "LEVEL")]
+    log_level: LevelFilter,
+}
+
+impl LogOptions {
+    /// Starts logging to standard error.
+    pub fn start(&self, json: bool) {
+        use tracing_subscriber::prelude::*;
+
+        let ours =
+            tracing_subscriber::filter::Targets::new().with_target("certmine", self.log_level);
+        let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+        let lines = if json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
+        tracing_subscriber::registry().with(lines.with_filter(ours)).init();
+    }
+}
