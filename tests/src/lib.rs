@@ -1,1 +1,29 @@
+//! Runs real masters and agents in temporary directories, for the scenarios and the demo.
+//!
+//! A [`Master`] and a [`Host`] are each a [`Machine`]: a directory in which commands run. Whatever
+//! goes wrong panics. A machine that is dropped stops its daemon and removes its directory, and
+//! after a panic it prints the daemon's log first.
 
+mod binaries;
+mod client;
+mod fleet;
+mod host;
+mod machine;
+mod master;
+mod namespace;
+mod openssl;
+mod port;
+mod process;
+mod wait;
+
+pub use binaries::{binary, cargo, workspace};
+pub use client::{Client, Stream};
+pub use fleet::Fleet;
+pub use host::Host;
+pub use machine::{Machine, Snapshot};
+pub use master::Master;
+pub use namespace::{Namespace, require_root};
+pub use openssl::certificates;
+pub use port::Port;
+pub use process::{Outcome, Process};
+pub use wait::{wait_for, wait_until};

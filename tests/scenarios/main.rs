@@ -1,0 +1,1 @@
+//! Operators' stories, played on the real binaries and checked with independent programs.
