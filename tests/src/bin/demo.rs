@@ -104,14 +104,19 @@ fn show_bundles(hosts: &[Host]) {
 /// Mutual TLS over loopback. It uses rustls, so that the demo needs no other program.
 fn handshake(client: &Host, server: &Host) -> Result {
     let (chain, key, roots) = credentials(server)?;
-    let verifier = WebPkiClientVerifier::builder(roots.into()).build()?;
-    let config =
-        ServerConfig::builder().with_client_cert_verifier(verifier).with_single_cert(chain, key)?;
+    let verifier =
+        WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider()).build()?;
+    let config = ServerConfig::builder_with_provider(tls::provider())
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(chain, key)?;
     let serving = ServerConnection::new(Arc::new(config))?;
 
     let (chain, key, roots) = credentials(client)?;
-    let config =
-        ClientConfig::builder().with_root_certificates(roots).with_client_auth_cert(chain, key)?;
+    let config = ClientConfig::builder_with_provider(tls::provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_client_auth_cert(chain, key)?;
     let calling = ClientConnection::new(Arc::new(config), server.name.clone().try_into()?)?;
 
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
