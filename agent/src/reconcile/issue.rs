@@ -1,0 +1,203 @@
+//! Getting certificates. A new key stays in the state directory until its certificate has come.
+
+use anyhow::{Context, Result, bail, ensure};
+use certmine_common::certificate::Certificate;
+use certmine_common::key::{Algorithm, KeyType, PrivateKey};
+use certmine_common::text::{list, printable};
+use certmine_common::time::{Span, Timestamp};
+use certmine_common::{csr, random};
+use certmine_proto::sign_reply::Outcome as Reply;
+use certmine_proto::{Issued, SignReply, SignRequest};
+use futures_util::{StreamExt, stream};
+use tonic::Status;
+
+use super::plan::Known;
+use super::{Item, Pass};
+use crate::config::{Certified, Facts, Wanted};
+use crate::link::{MAX_TEXT, explain};
+use crate::schedule::Retry;
+use crate::state::{Answer, Credential, Reason, Record, Request};
+
+const CALLS_AT_ONCE: usize = 16;
+const FIRST_PAUSE: Span = Span(1);
+
+impl Pass<'_> {
+    pub(super) fn known(&self) -> Known<'_> {
+        let now = Timestamp(Timestamp::now().0.saturating_add(self.link.skew()));
+        Known { now, revoked: self.mine.revoked() }
+    }
+
+    pub(super) async fn obtain_certificates(&mut self, items: &mut [Item<'_>]) -> Result<()> {
+        let mut facts = Facts::of(&self.identity.id);
+        // The answer to a request from long ago may be expired or revoked, and needs a second round.
+        for is_eager in [self.options.is_eager, false] {
+            let should_retry =
+                self.link.session.as_mut().is_some_and(|session| session.take_news());
+            let mut requests = Vec::new();
+            for (index, item) in items.iter_mut().enumerate().filter(|(_, item)| item.is_usable()) {
+                match self.prepare(item, &mut facts, is_eager || should_retry).await {
+                    Ok(request) => requests.extend(request.map(|request| (index, request))),
+                    Err(error) => item.outcome.fail(error),
+                }
+            }
+            let Some(session) = self.link.session.as_ref().filter(|_| !requests.is_empty()) else {
+                break;
+            };
+            let (indexes, calls): (Vec<_>, Vec<_>) =
+                requests.into_iter().map(|(index, request)| (index, session.sign(request))).unzip();
+            let replies: Vec<_> = stream::iter(calls).buffered(CALLS_AT_ONCE).collect().await;
+            for (index, reply) in indexes.into_iter().zip(replies) {
+                let item = &mut items[index];
+                if take_reply(&mut item.record, reply) {
+                    (item.outcome.issued, item.outcome.needs) = (true, None);
+                }
+                if let Err(error) = item.save(self.state) {
+                    item.outcome.fail(error);
+                }
+            }
+            self.catch_up(items).await?;
+        }
+        items.iter_mut().for_each(|item| self.note_next_request(item));
+        Ok(())
+    }
+
+    /// The request to send now, if any. It is on disk by then.
+    async fn prepare(
+        &self,
+        item: &mut Item<'_>,
+        facts: &mut Facts,
+        should_retry: bool,
+    ) -> Result<Option<SignRequest>> {
+        let Some(certified) = &item.declaration.certificate else { return Ok(None) };
+        let (wanted, record) = (certified.template.fill(facts)?, &mut item.record);
+        let session = self.link.session.as_ref();
+        let is_ordered = |serial: &_| match session {
+            Some(session) => session.orders.renew.contains(&ToString::to_string(serial)),
+            None => {
+                record.request.as_ref().is_some_and(|request| request.reason == Reason::Ordered)
+            }
+        };
+        let reason =
+            self.known().reason_to_request(record.credential.as_ref(), &wanted, is_ordered);
+        item.outcome.needs = reason;
+        record.request.take_if(|old| Some(old.reason) != reason || !old.wanted.is_like(&wanted));
+        let (Some(reason), Some(_), false) = (reason, session, self.options.is_dry) else {
+            return Ok(None);
+        };
+
+        let held = record.credential.as_ref();
+        let request = match &mut record.request {
+            Some(request) => request,
+            none => none.insert(new_request(certified, held, wanted, reason).await?),
+        };
+        let is_due = match &request.answer {
+            None => true,
+            Some(Answer::Pending(_)) => should_retry,
+            Some(Answer::Refused { retry, .. }) => should_retry || retry.is_due(Timestamp::now()),
+        };
+        let request = is_due.then(|| SignRequest {
+            declaration: certified.name.to_string(),
+            policy: request.wanted.policy.to_string(),
+            csr: request.csr.clone().into(),
+            nonce: request.nonce.to_vec().into(),
+            must_outlast: held
+                .filter(|_| reason == Reason::Due)
+                .map_or(0, |held| held.leaf.not_after.0),
+        });
+        item.save(self.state)?;
+        Ok(request)
+    }
+
+    fn note_next_request(&self, Item { declaration, record, outcome, .. }: &mut Item<'_>) {
+        if declaration.certificate.is_none() {
+            return;
+        }
+        // Without a session, it is the reconnection that wakes the daemon.
+        let is_online = self.link.session.is_some();
+        match (record.request.as_ref().and_then(|request| request.answer.as_ref()), &record.credential) {
+            (Some(Answer::Pending(id)), _) => outcome.wait(format!(
+                "request {id} is pending approval; on the master, run `certmine request approve {id}`"
+            )),
+            (Some(Answer::Refused { error, retry }), _) => {
+                outcome.fail(error);
+                is_online.then(|| outcome.wake_by(retry.at));
+            }
+            (None, Some(held)) if is_online && outcome.error.is_none() => {
+                outcome.wake_by(self.link.local(held.life().renews_at()));
+            }
+            (None, _) => {}
+        }
+    }
+}
+
+async fn new_request(
+    certified: &Certified,
+    held: Option<&Credential>,
+    wanted: Wanted,
+    reason: Reason,
+) -> Result<Request> {
+    let may_reuse = certified.reuse_key && reason != Reason::Revoked;
+    let key = match held.filter(|held| may_reuse && held.wanted.key_type == wanted.key_type) {
+        Some(held) => held.key.clone(),
+        None => generate(wanted.key_type).await?,
+    };
+    let csr = csr::create(&key, &wanted.subject, &wanted.names)?;
+    Ok(Request { reason, wanted, key, csr, nonce: random::bytes(), answer: None })
+}
+
+async fn generate(key_type: KeyType) -> Result<PrivateKey> {
+    let generate = move || PrivateKey::generate(key_type);
+    Ok(match key_type.algorithm() {
+        // This can take seconds, in which the connection must still answer pings.
+        Algorithm::Rsa(_) => tokio::task::spawn_blocking(generate).await??,
+        _ => generate()?,
+    })
+}
+
+/// True if the reply brought a certificate.
+fn take_reply(record: &mut Record, reply: Result<SignReply, Status>) -> bool {
+    let Some(request) = &mut record.request else { return false };
+    let error = match reply.map(|reply| reply.outcome) {
+        Ok(Some(Reply::Issued(issued))) => match accept(request, issued) {
+            Ok(credential) => {
+                (record.credential, record.request) = (Some(credential), None);
+                return true;
+            }
+            Err(error) => format!("the master's certificate cannot be used: {error:#}"),
+        },
+        Ok(Some(Reply::Pending(id))) => {
+            request.answer = Some(Answer::Pending(printable(&id, MAX_TEXT)));
+            return false;
+        }
+        Ok(Some(Reply::Refused(why))) => {
+            format!("the request was refused: {}", printable(&why, MAX_TEXT))
+        }
+        Ok(None) => "the master's answer is of an unknown kind; upgrade certmine-agent".to_owned(),
+        Err(status) => format!("the request failed: {}", explain(&status)),
+    };
+    let last = match request.answer {
+        Some(Answer::Refused { retry, .. }) => Some(retry),
+        _ => None,
+    };
+    let retry = Retry::after(last, FIRST_PAUSE, Timestamp::now());
+    request.answer = Some(Answer::Refused { error, retry });
+    false
+}
+
+fn accept(request: &Request, issued: Issued) -> Result<Credential> {
+    let mut chain = issued.chain.into_iter().map(|der| Certificate::from_der(der.into()));
+    let leaf = chain.next().context("its chain is empty")??;
+    ensure!(leaf.public_key == request.key.public_key()?, "it is for another key");
+    if !request.wanted.has_names(&leaf.names) {
+        bail!("it is for {}, not for {}", list(&leaf.names), list(&request.wanted.names));
+    }
+    Ok(Credential {
+        wanted: request.wanted.clone(),
+        key: request.key.clone(),
+        leaf,
+        intermediates: chain.collect::<Result<_, _>>()?,
+        ca: issued.ca.parse()?,
+        issued_at: Timestamp(issued.issued_at),
+        came_revoked: issued.revoked,
+    })
+}

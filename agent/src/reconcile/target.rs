@@ -1,0 +1,279 @@
+//! What a declaration's files should be, and how the disk differs from that.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use anyhow::{Context, Result, anyhow, bail};
+use certmine_common::certificate::{Certificate, chains_to};
+use certmine_common::files::Access;
+use certmine_common::fingerprint::Fingerprint;
+use certmine_common::material::Material;
+use certmine_common::name::{Handle, Name};
+use certmine_common::text::{list, quoted};
+use certmine_common::time::Timestamp;
+use nix::unistd::{Group, User, geteuid};
+
+use super::plan::Known;
+use super::sources::{Blocked, Part, Sources, suspects};
+use super::{Item, render};
+use crate::config::{Account, Output, Ownership, Place, Source};
+use crate::service::Expected;
+use crate::state::{File, Files, Mark, Snapshot, cannot};
+use crate::trust::Store;
+
+#[derive(Default)]
+pub(super) struct Target {
+    pub(super) snapshot: Snapshot,
+    /// What to write and remove.
+    pub(super) changes: Files,
+    /// What those paths hold now.
+    pub(super) previous: Files,
+    /// The disk holds what was last installed, and putting it back would disturb nobody else.
+    pub(super) is_reversible: bool,
+    pub(super) store: Option<&'static Store>,
+    /// The certificates that leave the store.
+    pub(super) distrusted: BTreeSet<Fingerprint>,
+}
+
+impl Target {
+    pub(super) fn fingerprint(&self) -> Fingerprint {
+        Fingerprint::of_parts(self.snapshot.files.values().map(|mark| mark.content.0))
+    }
+
+    pub(super) fn has_missing_files(&self) -> bool {
+        self.changes.iter().any(|(path, next)| next.is_some() && self.previous[path].is_none())
+    }
+
+    /// The certificates that the changes would take off the disk.
+    fn dropped(&self) -> BTreeSet<Certificate> {
+        let held = |files: &Files| -> BTreeSet<_> {
+            let read = files.values().flatten().filter_map(|file| Material::read(&file.bytes).ok());
+            read.flat_map(|material| material.certificates).collect()
+        };
+        &held(&self.previous) - &held(&self.changes)
+    }
+}
+
+pub(super) struct Planner<'a> {
+    sources: Sources<'a>,
+    known: Known<'a>,
+    /// The files of the declarations that are not absent.
+    declared: BTreeSet<&'a PathBuf>,
+    /// Which declaration first planned each shared file, and with what content.
+    claims: HashMap<&'a Path, (&'a str, Fingerprint)>,
+    accounts: HashMap<(&'static str, String), u32>,
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(sources: Sources<'a>, known: Known<'a>, items: &'a [Item<'_>]) -> Self {
+        let present = items.iter().filter(|item| !item.declaration.is_absent);
+        let declared = present.flat_map(|item| item.declaration.files()).collect();
+        Self { sources, known, declared, claims: HashMap::new(), accounts: HashMap::new() }
+    }
+
+    pub(super) fn target(&mut self, item: &'a Item<'_>) -> Result<Target, Blocked> {
+        if item.declaration.is_absent {
+            return Ok(self.removal(item)?);
+        }
+        let mut target = Target { is_reversible: true, ..Target::default() };
+        for name in item.declaration.certificates() {
+            self.note_certificate(&mut target.snapshot, name)?;
+        }
+        for output in &item.declaration.outputs {
+            let parts = self.sources.gather(&output.sources)?;
+            note_parts(&mut target.snapshot, &parts);
+            match &output.place {
+                Place::File(path) => self.plan_file(&mut target, item, output, path, &parts)?,
+                Place::SystemTrust => self.plan_store(&mut target, &parts)?,
+            }
+            guard_against_typos(&target, item, &parts)?;
+        }
+        if !target.changes.is_empty() {
+            item.declaration.certificates().try_for_each(|name| self.vet(item, name))?;
+        }
+        Ok(target)
+    }
+
+    fn removal(&self, item: &Item<'_>) -> Result<Target> {
+        let mut target = Target::default();
+        if item.declaration.outputs.iter().any(|output| output.place == Place::SystemTrust) {
+            self.plan_store(&mut target, &[])?;
+        }
+        let recorded = item.record.installed.files.keys().chain(item.record.settled.files.keys());
+        for path in
+            item.declaration.files().chain(recorded).filter(|path| !self.declared.contains(path))
+        {
+            self.compare(&mut target, path, None)?;
+        }
+        Ok(target)
+    }
+
+    fn note_certificate(&self, snapshot: &mut Snapshot, name: &Handle) -> Result<(), Blocked> {
+        let (_, credential) = self.sources.credentials.get(name)?;
+        let leaf = &credential.leaf;
+        snapshot.serials.insert(leaf.serial.clone());
+        lower(&mut snapshot.valid_until, leaf.not_after);
+        lower(&mut snapshot.urgent_at, credential.life().urgent_at());
+        snapshot.expected.get_or_insert_with(|| {
+            let name =
+                leaf.names.iter().find(|name| matches!(name, Name::Dns(_) | Name::Wildcard(_)));
+            Expected { fingerprint: leaf.fingerprint(), name: name.map(Name::to_string) }
+        });
+        Ok(())
+    }
+
+    /// Checks a certificate before anything is written with it.
+    fn vet(&mut self, item: &Item<'_>, name: &Handle) -> Result<(), Blocked> {
+        let (certified, credential) = self.sources.credentials.get(name)?;
+        let parts = self.sources.gather(&certified.anchors)?;
+        let anchors: Vec<_> =
+            parts.iter().flat_map(|part| part.material.certificates.clone()).collect();
+        if !chains_to(&credential.chain(), &anchors) {
+            let (ca, from) = (&credential.ca, list(&certified.anchors));
+            Err(anyhow!("the certificate from the CA {ca} does not chain to an anchor in {from}"))?;
+        }
+        let is_dead =
+            credential.is_revoked(self.known.revoked) || credential.leaf.not_after < self.known.now;
+        if is_dead && !item.record.installed.serials.contains(&credential.leaf.serial) {
+            Err(anyhow!("the latest certificate of cert.{name} has expired or is revoked"))?;
+        }
+        Ok(())
+    }
+
+    fn plan_file(
+        &mut self,
+        target: &mut Target,
+        item: &'a Item<'_>,
+        output: &Output,
+        path: &'a Path,
+        parts: &[Rc<Part>],
+    ) -> Result<()> {
+        let materials: Vec<_> = parts.iter().map(|part| &part.material).collect();
+        let has_key = materials.iter().any(|material| !material.keys.is_empty());
+        let file = File {
+            bytes: render::pem(&materials),
+            access: self.access(&output.ownership, has_key)?,
+        };
+        let actual = self.compare(target, path, Some(file))?;
+
+        let installed = item.record.installed.files.get(path);
+        let is_as_installed =
+            installed.is_none_or(|mark| actual.is_some_and(|actual| mark.fits(&actual)));
+        if !output.is_shared {
+            target.is_reversible &= is_as_installed;
+            return Ok(());
+        }
+        // A shared file is never rolled back, and half of a pair must not be.
+        let is_paired =
+            has_key || output.sources.iter().any(|source| matches!(source, Source::Cert(_)));
+        target.is_reversible &= !is_paired;
+        let content = target.snapshot.files[path].content;
+        match *self.claims.entry(path).or_insert((&item.declaration.name, content)) {
+            (_, first) if first == content => Ok(()),
+            (other, _) => {
+                bail!("[{other}] gives {} other content; give each its own file", path.display())
+            }
+        }
+    }
+
+    fn plan_store(&self, target: &mut Target, parts: &[Rc<Part>]) -> Result<()> {
+        let store = Store::of_this_system(self.sources.disk)?;
+        let wanted: BTreeSet<_> =
+            parts.iter().flat_map(|part| &part.material.certificates).collect();
+        for certificate in &wanted {
+            let file = File {
+                bytes: certificate.to_pem().into_bytes().into(),
+                access: Access::mode(0o644),
+            };
+            self.compare(target, &store.path_of(certificate), Some(file))?;
+        }
+        for (path, _) in store.ours(self.sources.disk)? {
+            if !target.snapshot.files.contains_key(&path) {
+                self.compare(target, &path, None)?;
+            }
+        }
+        let dropped = target.dropped().into_iter().filter(|old| !wanted.contains(old));
+        target.distrusted = dropped.map(|old| old.fingerprint()).collect();
+        // Undoing a removal would bring back a CA that someone has chosen to distrust.
+        (target.store, target.is_reversible) = (Some(store), false);
+        Ok(())
+    }
+
+    /// Adds `wanted` to the target, and returns what is at `path` now.
+    fn compare(
+        &self,
+        target: &mut Target,
+        path: &Path,
+        wanted: Option<File>,
+    ) -> Result<Option<Mark>> {
+        let found = self.sources.disk.inspect(path).with_context(|| cannot("use", path))?;
+        let found = File::found(found);
+        let [mark, actual] = [&wanted, &found].map(|file| file.as_ref().map(File::mark));
+        target.snapshot.files.extend(mark.map(|mark| (path.to_owned(), mark)));
+        if !mark.zip(actual).map_or(mark == actual, |(mark, actual)| mark.fits(&actual)) {
+            target.changes.insert(path.to_owned(), wanted);
+            target.previous.insert(path.to_owned(), found);
+        }
+        Ok(actual)
+    }
+
+    fn access(&mut self, ownership: &Ownership, has_key: bool) -> Result<Access> {
+        let user = |name: &str| Ok(User::from_name(name)?.map(|user| user.uid.as_raw()));
+        let group = |name: &str| Ok(Group::from_name(name)?.map(|group| group.gid.as_raw()));
+        Ok(Access {
+            uid: self.id("user", &ownership.owner, user)?.or(Some(geteuid().as_raw())),
+            gid: self.id("group", &ownership.group, group)?,
+            mode: if has_key { ownership.mode_with_key } else { ownership.mode_without_key },
+        })
+    }
+
+    fn id(
+        &mut self,
+        kind: &'static str,
+        account: &Option<Account>,
+        look_up: impl FnOnce(&str) -> Result<Option<u32>>,
+    ) -> Result<Option<u32>> {
+        let key = match account {
+            None => return Ok(None),
+            Some(Account::Id(id)) => return Ok(Some(*id)),
+            Some(Account::Name(name)) => (kind, name.clone()),
+        };
+        if !self.accounts.contains_key(&key) {
+            let id = look_up(&key.1)?
+                .with_context(|| format!("there is no {kind} {}", quoted(&key.1)))?;
+            self.accounts.insert(key.clone(), id);
+        }
+        Ok(Some(self.accounts[&key]))
+    }
+}
+
+fn note_parts(snapshot: &mut Snapshot, parts: &[Rc<Part>]) {
+    for part in parts {
+        snapshot.patterns.extend(part.pattern.clone());
+        snapshot.mine.extend(part.revisions.clone());
+        for end in part.material.crls.iter().filter_map(|crl| crl.next_update) {
+            lower(&mut snapshot.valid_until, end);
+        }
+    }
+}
+
+fn lower(earliest: &mut Option<Timestamp>, time: Timestamp) {
+    *earliest = Some(earliest.map_or(time, |earliest| earliest.min(time)));
+}
+
+/// A pattern may match nothing, but a misspelt one must not take trust away.
+fn guard_against_typos(target: &Target, item: &Item<'_>, parts: &[Rc<Part>]) -> Result<()> {
+    let installed = &item.record.installed;
+    let Some(pattern) = suspects(parts, &installed.patterns).next() else { return Ok(()) };
+    let harm = if target.dropped().iter().any(|old| !installed.serials.contains(&old.serial)) {
+        "drop certificates that are in place"
+    } else if target.changes.values().flatten().any(|file| file.bytes.is_empty()) {
+        "write an empty file"
+    } else {
+        return Ok(());
+    };
+    bail!(
+        "mine:{pattern} matches nothing, and going on would {harm}; see `certmine mine list` on the master"
+    )
+}
