@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use certmine_common::files::{self, Access, Found};
@@ -35,13 +35,16 @@ pub struct HostDisk {
 }
 
 impl HostDisk {
-    /// Makes `dir` if need be, and keeps other users out of it.
+    /// Makes `dir` and keeps other users out of it. One that is in use already keeps its mode.
     pub fn make_private(dir: &Path) -> io::Result<()> {
         if let Some(parent) = dir.parent() {
             fs::create_dir_all(parent)?;
         }
         fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-        fs::set_permissions(dir, Permissions::from_mode(0o700))
+        match fs::read_dir(dir)?.next() {
+            None => fs::set_permissions(dir, Permissions::from_mode(0o700)),
+            Some(_) => Ok(()),
+        }
     }
 
     /// What was replaced or removed since the last call.
@@ -94,6 +97,14 @@ impl Disk for HostDisk {
     fn lock<'a>(&'a self, dir: &'a Path) -> BoxFuture<'a, io::Result<Lock>> {
         Box::pin(async move {
             let dir = File::open(dir)?;
+            // Whoever can write the state decides what this host trusts.
+            let meta = dir.metadata()?;
+            if meta.uid() != nix::unistd::geteuid().as_raw() {
+                return Err(io::Error::other("it belongs to another user; run as its owner"));
+            }
+            if meta.mode() & 0o022 != 0 {
+                return Err(io::Error::other("other users can write there; give it mode 0700"));
+            }
             let locked = match dir.try_lock() {
                 Ok(()) => dir,
                 Err(TryLockError::Error(error)) => return Err(error),

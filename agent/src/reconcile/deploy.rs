@@ -4,7 +4,7 @@ use anyhow::Result;
 use certmine_common::time::{Span, Timestamp};
 use futures_util::future::join_all;
 
-use super::plan::Step;
+use super::plan::{self, Step};
 use super::sources::{Blocked, Sources};
 use super::target::{Planner, Target};
 use super::{Item, PROBES, Pass, install};
@@ -93,8 +93,9 @@ impl Pass<'_> {
 
     async fn round(&mut self, jobs: Vec<Job<'_, '_>>) {
         let (mut jobs, held_back) = self.take_turns(jobs).await;
-        for mut job in held_back.into_iter().filter(|job| job.target.has_missing_files()) {
-            // A service cannot even start without its files. Only the reload waits.
+        for mut job in
+            held_back.into_iter().filter(|job| plan::is_broken(&job.item.record, &job.target))
+        {
             job.may_return = false;
             if let Err(error) = self.install(&mut job) {
                 job.item.outcome.fail(error);
@@ -217,7 +218,8 @@ impl Pass<'_> {
 
 impl Job<'_, '_> {
     fn has_service(&self) -> bool {
-        self.commands().next().is_some() || self.item.declaration.service.verify.is_some()
+        let service = &self.item.declaration.service;
+        self.commands().next().is_some() || service.verify.is_some() || service.group.is_some()
     }
 
     pub(super) fn commands(&self) -> impl Iterator<Item = Command> {

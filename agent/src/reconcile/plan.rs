@@ -54,7 +54,8 @@ impl Known<'_> {
         let Some(failure) = &record.failure else { return Step::Deploy };
         let can_wait = match failure.is_rolled_back {
             true => self.could_return(record, target),
-            false => !has_changes,
+            // A write that failed is tried at every pass, unless that would take a turn each time.
+            false => !has_changes || (!record.is_owed && record.turn.is_some()),
         };
         match failure.is_rolled_back {
             _ if is_paused && can_wait && failure.attempt == target.fingerprint() => Step::Pause,
@@ -79,6 +80,15 @@ fn is_news(installed: &Snapshot, next: &Snapshot) -> bool {
     let differs = |(path, mark)| next.files.get(path).is_some_and(|next| next.content != mark);
     installed.files.iter().map(|(path, mark)| (path, mark.content)).any(differs)
         || installed.expected.as_ref().zip(next.expected.as_ref()).is_some_and(|(a, b)| a != b)
+}
+
+/// Whether files must be written even without a turn, since the service could not start with what
+/// is there: one is missing, or a crash has left them half replaced.
+pub(super) fn is_broken(record: &Record, target: &Target) -> bool {
+    let is_missing =
+        |(path, next): (_, &Option<_>)| next.is_some() && target.previous[path].is_none();
+    let was_begun = record.is_owed && record.installed.files == target.snapshot.files;
+    target.changes.iter().any(is_missing) || (was_begun && !target.changes.is_empty())
 }
 
 /// From when the replacement of `record`'s certificates waits for no turn.

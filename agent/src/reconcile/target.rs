@@ -41,10 +41,6 @@ impl Target {
         Fingerprint::of_parts(self.snapshot.files.values().map(|mark| mark.content.0))
     }
 
-    pub(super) fn has_missing_files(&self) -> bool {
-        self.changes.iter().any(|(path, next)| next.is_some() && self.previous[path].is_none())
-    }
-
     /// The certificates that the changes would take off the disk.
     fn dropped(&self) -> BTreeSet<Certificate> {
         let held = |files: &Files| -> BTreeSet<_> {

@@ -43,7 +43,7 @@ pub(crate) struct State<'a> {
 impl State<'_> {
     pub(crate) async fn lock(&self) -> Result<Lock> {
         let lock = self.disk.lock(self.dir).await;
-        lock.with_context(|| format!("cannot lock {}", self.dir.display()))
+        lock.with_context(|| cannot("use the state directory", self.dir))
     }
 
     /// `remedy` says what to do if the file is damaged.
