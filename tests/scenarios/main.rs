@@ -1,1 +1,30 @@
 //! Operators' stories, played on the real binaries and checked with independent programs.
+//!
+//! | Promise | Module |
+//! |---|---|
+//! | A host's private keys never leave it | `boundaries` |
+//! | The master cannot run anything on a host or choose a path there | `boundaries` |
+//! | A host's own word grants nothing | `policy`, `link` |
+//! | Trust is explicit | `trust` |
+//! | Acknowledged means on disk | `durability` |
+//! | A failure leaves the working files in place | `failures` |
+//! | No change, no write, no reload | `outputs` |
+//! | Events only wake the agent | `daemon` |
+#![cfg(test)]
+
+mod approval;
+mod boundaries;
+mod certificates;
+mod daemon;
+mod declarations;
+mod demo;
+mod durability;
+mod enrolment;
+mod failures;
+mod link;
+mod mine;
+mod outputs;
+mod permissions;
+mod policy;
+mod setup;
+mod trust;

@@ -14,6 +14,7 @@ mod namespace;
 mod openssl;
 mod port;
 mod process;
+mod relay;
 mod wait;
 
 pub use binaries::{binary, cargo, workspace};
@@ -26,4 +27,5 @@ pub use namespace::{Namespace, require_root};
 pub use openssl::certificates;
 pub use port::Port;
 pub use process::{Outcome, Process};
+pub use relay::Relay;
 pub use wait::{wait_for, wait_until};

@@ -3,8 +3,8 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// Only a failing scenario waits this long, so it can allow for a very busy machine.
-pub(crate) const DEADLINE: Duration = Duration::from_secs(45);
+/// Only a failing scenario waits this long. It allows for a dead link's keepalives on a busy machine.
+pub(crate) const DEADLINE: Duration = Duration::from_secs(75);
 
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
