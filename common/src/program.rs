@@ -23,10 +23,15 @@ pub fn finish(result: anyhow::Result<Exit>) -> ExitCode {
             return Exit::Done;
         }
         note(format_args!("error: {error:#}"));
-        Exit::Failed
+        if error.is::<WrongUsage>() { Exit::Usage } else { Exit::Failed }
     });
     ExitCode::from(exit as u8)
 }
+
+/// Wrong usage that clap cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct WrongUsage(pub &'static str);
 
 /// Standard output went to a program that has read enough, such as `head`.
 #[derive(Debug, thiserror::Error)]

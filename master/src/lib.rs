@@ -1,1 +1,40 @@
+//! The master of a certmine fleet: the server and the operator's commands.
+//!
+//! Each module imports only from those listed after it.
 
+pub mod cli;
+
+mod server;
+
+mod api;
+
+mod progress;
+mod session;
+mod status;
+
+mod hub;
+mod revocation;
+mod rotation;
+
+mod groups;
+mod issuance;
+
+mod agents;
+
+mod context;
+
+mod authority;
+
+mod config;
+mod mine;
+
+mod events;
+mod outcome;
+mod policy;
+mod selection;
+mod state_dir;
+mod watch;
+
+mod store;
+
+mod error;

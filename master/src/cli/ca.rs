@@ -1,0 +1,94 @@
+//! `certmine ca`.
+
+use anyhow::Result;
+use certmine_common::name::Handle;
+use certmine_common::program::Exit;
+use certmine_common::text::list;
+use certmine_proto::{Ca, Empty, NewCa};
+
+use super::console::{Console, named, text};
+use super::rotate::{KeyOptions, Rotate};
+use super::table::{both, fields, or_dash, relative};
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  certmine ca create internal --subject 'CN=Example Internal CA,O=Example'
+  certmine ca create web --parent internal --key-type ecdsa-p384
+  certmine ca rotate main --dry-run";
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// List the CAs
+    List,
+    /// Show a CA and its certificate
+    Show { name: Handle },
+    /// Make a root or an intermediate, and publish it at ca/NAME
+    #[command(after_help = EXAMPLES)]
+    Create {
+        name: Handle,
+        /// The CA that signs it; without one it is a root
+        #[arg(long, value_name = "CA")]
+        parent: Option<Handle>,
+        #[command(flatten)]
+        options: KeyOptions,
+    },
+    /// Replace a CA's key, step by step as the hosts confirm
+    #[command(after_help = super::rotate::EXAMPLES)]
+    Rotate(Rotate),
+}
+
+impl Command {
+    pub(super) async fn run(self, console: &mut Console) -> Result<Exit> {
+        match self {
+            Self::List => {
+                let cas = console.master.list_cas(Empty {}).await?.into_inner().cas;
+                console.list(
+                    &cas,
+                    "CAs",
+                    ["NAME", "PARENT", "KEY", "EXPIRES", "ROTATION", "SUBJECT"],
+                    |ca| {
+                        [
+                            ca.name.clone(),
+                            or_dash(&ca.parent),
+                            ca.key_type.clone(),
+                            relative(&ca.not_after),
+                            or_dash(&ca.rotation),
+                            ca.subject.clone(),
+                        ]
+                    },
+                )
+            }
+            Self::Show { name } => {
+                let ca = console.master.get_ca(named(name)).await?.into_inner();
+                console.show(&ca, |ca| format!("{}\n\n{}", describe(ca), ca.pem))
+            }
+            Self::Create { name, parent, options } => {
+                let new = NewCa {
+                    name: name.to_string(),
+                    parent: text(parent),
+                    options: Some(options.into()),
+                };
+                let ca = console.master.create_ca(new).await?.into_inner();
+                let next = format!(
+                    "Its anchors are at ca/{name} in the mine. A policy with ca = \"{name}\" issues from it."
+                );
+                console.show(&ca, |ca| format!("{}\n\n{next}", describe(ca)))
+            }
+            Self::Rotate(rotate) => rotate.run(console).await,
+        }
+    }
+}
+
+fn describe(ca: &Ca) -> String {
+    let ca = ca.clone();
+    fields([
+        ("name", ca.name),
+        ("parent", ca.parent.unwrap_or_default()),
+        ("subject", ca.subject),
+        ("key", ca.key_type),
+        ("expires", both(&ca.not_after)),
+        ("fingerprint", ca.fingerprint),
+        ("rotation", ca.rotation.unwrap_or_default()),
+        ("policies", list(ca.policies)),
+    ])
+}

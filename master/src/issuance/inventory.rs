@@ -1,0 +1,262 @@
+//! The certificates that the master has issued, and what has become of them.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use bytes::Bytes;
+use certmine_common::fingerprint::Fingerprint;
+use certmine_common::name::{AgentId, Handle};
+use certmine_common::serial::Serial;
+use certmine_common::time::Timestamp;
+use certmine_proto::{DeclarationReport, Report};
+use serde::{Deserialize, Serialize};
+
+use crate::agents::reports::{self, Host};
+use crate::authority::IssuerId;
+use crate::authority::publish::Reason;
+use crate::authority::sign::{KeyId, serial_prefix};
+use crate::error::{Error, Result};
+use crate::selection::Selection;
+use crate::store::{Db, Pages, Record, Txn, end_of};
+
+/// Kept under its serial, and so in the order of expiry.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Issued {
+    pub der: Bytes,
+    pub serial: Serial,
+    pub ca: Handle,
+    pub issuer: IssuerId,
+    /// The key that signed it, then each one above.
+    pub keys: Vec<KeyId>,
+    pub policy: Handle,
+    pub names: Vec<String>,
+    pub issued_at: Timestamp,
+    pub not_after: Timestamp,
+    /// `None` for one from `cert sign`.
+    pub owner: Option<Owner>,
+    /// The one issued before it for the same declaration.
+    pub previous: Option<Serial>,
+    /// The approval that it came under.
+    pub approval: Option<Fingerprint>,
+    pub revoked: Option<(Timestamp, Reason)>,
+    /// Its agent has reported a later one in place, or the declaration absent.
+    pub superseded: bool,
+    /// Its agent is to replace it now.
+    pub renew: bool,
+}
+
+impl Record for Issued {
+    const TABLE: &'static str = "cert";
+}
+
+/// One `[cert.NAME]` of one agent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub agent: AgentId,
+    pub declaration: Handle,
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.agent, self.declaration)
+    }
+}
+
+/// What an owner last asked for and last got. With [`Issued::previous`] it leads to all of the
+/// owner's certificates.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Slot {
+    pub latest: Option<Serial>,
+    /// The attempt that `latest` answered.
+    pub answered: Option<Fingerprint>,
+    /// The attempt that was last refused, which is logged only once.
+    pub refused: Option<Fingerprint>,
+    /// The request that waits for an operator, or was denied by one.
+    pub request: Option<String>,
+}
+
+impl Record for Slot {
+    const TABLE: &'static str = "slot";
+}
+
+/// Marks a certificate from `cert sign`, which no slot leads to.
+#[derive(Serialize, Deserialize)]
+pub struct Unowned(pub Serial);
+
+impl Record for Unowned {
+    const TABLE: &'static str = "unowned";
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Issued,
+    Installed,
+    Served,
+    Superseded,
+    Revoked,
+    Expired,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl State {
+    /// Whether someone may be relying on the certificate.
+    pub fn is_live(self) -> bool {
+        matches!(self, Self::Issued | Self::Installed | Self::Served)
+    }
+}
+
+impl Issued {
+    pub async fn get(tx: &mut Txn<'_>, serial: &Serial) -> Result<Self> {
+        let missing = || {
+            format!(
+                "the master has no certificate with the serial {serial}; see `certmine cert list`"
+            )
+        };
+        tx.get(serial).await?.ok_or_else(|| Error::NotFound(missing()))
+    }
+
+    pub fn save(&self, tx: &mut Txn<'_>) {
+        tx.put(&self.serial, self);
+    }
+
+    /// `host` is its owner's, if that is accepted.
+    pub fn state(&self, host: Option<&Host>, now: Timestamp) -> State {
+        let declarations = host.map_or(&[][..], Host::declarations);
+        let holders =
+            || declarations.iter().filter(|declaration| reports::holds(declaration, &self.serial));
+        match self {
+            _ if self.revoked.is_some() => State::Revoked,
+            _ if self.not_after < now => State::Expired,
+            _ if holders().any(|declaration| declaration.served) => State::Served,
+            _ if holders().next().is_some() => State::Installed,
+            _ if self.superseded => State::Superseded,
+            _ => State::Issued,
+        }
+    }
+
+    /// The declaration that would replace it on order, if its agent still has that.
+    pub fn declaration<'a>(&self, host: Option<&'a Host>) -> Option<&'a DeclarationReport> {
+        host?
+            .certificate(&self.owner.as_ref()?.declaration)
+            .filter(|declaration| !declaration.absent)
+    }
+
+    /// How it is named in a list of what is being waited for.
+    pub fn holder(&self) -> String {
+        self.owner.as_ref().map_or_else(|| self.serial.to_string(), |owner| owner.agent.to_string())
+    }
+
+    /// Why a live certificate has no replacement in place.
+    pub fn why_not_replaced(&self, host: Option<&Host>) -> String {
+        let revoke = || format!("`certmine cert revoke {}` once it is out of use", self.serial);
+        match (&self.owner, self.declaration(host)) {
+            (None, _) => format!(
+                "{} is from `cert sign`: sign it again, and {}",
+                self.names.join(", "),
+                revoke()
+            ),
+            (Some(owner), None) => {
+                format!("does not report cert.{}; {}", owner.declaration, revoke())
+            }
+            (Some(_), Some(declaration)) => {
+                let mut holders = host
+                    .iter()
+                    .flat_map(|host| host.declarations())
+                    .filter(|other| reports::holds(other, &self.serial));
+                let trouble =
+                    reports::trouble(declaration).or_else(|| holders.find_map(reports::trouble));
+                trouble.unwrap_or_else(|| format!("{} has not been renewed", declaration.name))
+            }
+        }
+    }
+}
+
+/// The certificates that end from `from` until before `to`.
+pub fn ending(db: &Db, from: Option<Timestamp>, to: Option<Timestamp>) -> Pages<Issued> {
+    let key = |time| hex::encode(serial_prefix(time));
+    db.pages(&from.map_or_else(String::new, key), &to.map_or_else(|| end_of(""), key))
+}
+
+/// The latest certificate of each declaration of the selected agents.
+pub async fn latest(db: &Db, agents: &Selection) -> Result<Vec<Serial>> {
+    let prefix = agents.prefix();
+    let slots = db.begin("").list::<Slot>(prefix).await?;
+    let is_selected = |rest: &str| {
+        agents.matches(format!("{prefix}{rest}").split('/').next().unwrap_or_default())
+    };
+    Ok(slots
+        .into_iter()
+        .filter(|(rest, _)| is_selected(rest))
+        .filter_map(|(_, slot)| slot.latest)
+        .collect())
+}
+
+/// A declaration's certificates from `latest` back.
+pub struct History(pub Option<Serial>);
+
+impl History {
+    pub async fn next(&mut self, tx: &mut Txn<'_>) -> Result<Option<Issued>> {
+        let Some(serial) = self.0.take() else { return Ok(None) };
+        let issued = tx.get::<Issued>(serial).await?;
+        self.0 = issued.as_ref().and_then(|issued| issued.previous.clone());
+        Ok(issued)
+    }
+}
+
+/// Marks as superseded whatever came before a certificate that an agent now reports settled.
+pub async fn supersede(
+    tx: &mut Txn<'_>,
+    agent: &AgentId,
+    old: &Report,
+    new: &Report,
+) -> Result<()> {
+    let standing = |declaration: &'_ DeclarationReport| {
+        (
+            declaration.name.clone(),
+            declaration.serials.clone(),
+            declaration.settled,
+            declaration.absent,
+        )
+    };
+    let known: HashSet<_> = old.declarations.iter().map(standing).collect();
+    for declaration in new
+        .declarations
+        .iter()
+        .filter(|new| (new.settled || new.absent) && !known.contains(&standing(new)))
+    {
+        let Some(Ok(name)) = reports::certificate_name(declaration).map(str::parse) else {
+            continue;
+        };
+        let slot = tx.get::<Slot>(Owner { agent: agent.clone(), declaration: name }).await?;
+        let (mut history, mut is_replaced) =
+            (History(slot.and_then(|slot| slot.latest)), declaration.absent);
+        while let Some(issued) = history.next(tx).await?.filter(|issued| !issued.superseded) {
+            if is_replaced {
+                Issued { superseded: true, ..issued }.save(tx);
+            } else {
+                is_replaced = reports::holds(declaration, &issued.serial);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Finds the hosts of many certificates, reading each once.
+#[derive(Default)]
+pub struct HostCache(HashMap<AgentId, Option<Host>>);
+
+impl HostCache {
+    pub async fn of(&mut self, db: &Db, issued: &Issued) -> Result<Option<&Host>> {
+        let Some(Owner { agent, .. }) = &issued.owner else { return Ok(None) };
+        if !self.0.contains_key(agent) {
+            self.0.insert(agent.clone(), Host::get(db, agent).await?);
+        }
+        Ok(self.0[agent].as_ref())
+    }
+}

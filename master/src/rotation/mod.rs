@@ -1,0 +1,163 @@
+//! Replacing a CA's key without a failed handshake.
+
+pub mod driver;
+pub mod effects;
+pub mod phases;
+pub mod plan;
+
+use certmine_common::name::{AgentId, Handle};
+use certmine_common::serial::Serial;
+use certmine_common::text::{list, quoted};
+
+use self::phases::{DEFAULT_RATE, Phase, Rotation};
+use crate::agents::Agent;
+use crate::authority::Ca;
+use crate::authority::create::{Draft, Options};
+use crate::context::Master;
+use crate::error::{Error, Result, refused};
+use crate::events::{Event, Wake};
+use crate::issuance::inventory::{Issued, Slot};
+use crate::store::Txn;
+
+/// What an operator asks of a CA's rotation.
+#[derive(Clone, Debug, Default)]
+pub struct Command {
+    /// Start one, unless one is under way.
+    pub start: Option<Options>,
+    pub confirm: bool,
+    pub abort: bool,
+    pub compromised: bool,
+    pub skip: Vec<String>,
+    pub rate: Option<u32>,
+}
+
+pub async fn command(master: &Master, actor: &str, name: &Handle, command: &Command) -> Result<()> {
+    loop {
+        let mut tx = master.db.begin(actor);
+        let ca = Ca::get(&mut tx, name).await?;
+        let (rotation, is_new) = match (tx.get::<Rotation>(name).await?, &command.start) {
+            (None, None) => return Ok(()),
+            (None, Some(options)) => (start(&mut tx, master, ca, options).await?, true),
+            (Some(_), Some(options)) if *options != Options::default() => {
+                return Err(refused!(
+                    "{name} is already rotating, and its new key is made; --abort first to choose another"
+                ));
+            }
+            (Some(rotation), _) => (rotation, false),
+        };
+        amend(&mut tx, master, rotation, is_new, command).await?;
+        if tx.commit().await? {
+            return Ok(());
+        }
+    }
+}
+
+async fn start(
+    tx: &mut Txn<'_>,
+    master: &Master,
+    mut ca: Ca,
+    options: &Options,
+) -> Result<Rotation> {
+    for relative in [ca.clone().lineage(tx).await?, ca.clone().family(tx).await?].concat() {
+        if tx.get::<Rotation>(&relative.name).await?.is_some() {
+            return Err(refused!(
+                "{} is rotating, and is in one chain with {}; let that end first",
+                relative.name,
+                ca.name
+            ));
+        }
+    }
+    let old = master.keyring.signer(tx, &ca.active).await?;
+    let draft = Draft::successor(old.certificate(), options.clone()).await?;
+    ca.standby = Some(
+        draft.certify(tx, &master.keyring, &master.config(), &ca.name, ca.parent.as_ref()).await?,
+    );
+    tx.put(&ca.name, &ca);
+    let mut rotation = Rotation {
+        ca: ca.name,
+        phase: Phase::Publish,
+        leaving: old.keys[0].clone(),
+        awaited: Default::default(),
+        confirmed: false,
+        aborted: false,
+        compromised: false,
+        skipped: Default::default(),
+        rate: DEFAULT_RATE,
+    };
+    effects::enter(tx, master, &mut rotation, Phase::Publish).await?;
+    Ok(rotation)
+}
+
+async fn amend(
+    tx: &mut Txn<'_>,
+    master: &Master,
+    old: Rotation,
+    is_new: bool,
+    command: &Command,
+) -> Result<()> {
+    let (mut rotation, name) = (old.clone(), &old.ca);
+    let event = |kind| Event::new(kind, name).waking(Wake::Cas);
+    for typed in &command.skip {
+        rotation.skipped.insert(holder(tx, typed).await?);
+    }
+    if rotation.skipped != old.skipped {
+        event("rotation.skipped")
+            .with("waived", list(rotation.skipped.difference(&old.skipped)))
+            .log(tx);
+    }
+    rotation.rate = command.rate.unwrap_or(old.rate);
+    if rotation.rate != old.rate && !is_new {
+        event("rotation.paced").with("rate", rotation.rate).log(tx);
+    }
+    if command.confirm && !old.confirmed {
+        rotation.confirmed = true;
+        event("rotation.confirmed").log(tx);
+    }
+    if command.compromised && !old.compromised {
+        if old.aborted {
+            return Err(refused!(
+                "the rotation of {name} is going back to its old key; --skip what it waits for, then start anew"
+            ));
+        }
+        rotation.compromised = true;
+        event("rotation.forced").log(tx);
+        let phase = if old.phase == Phase::Publish { Phase::Reissue } else { old.phase };
+        effects::enter(tx, master, &mut rotation, phase).await?;
+    }
+    if command.abort && !old.aborted {
+        let phase = old.way_back().ok_or_else(|| {
+            refused!("the old key of {name} is already retired, so there is no way back")
+        })?;
+        let ca = Ca::get(tx, name).await?;
+        let keys = master.keyring.published(tx, &ca).await?;
+        rotation.leaving = keys
+            .iter()
+            .map(|signer| signer.keys[0].clone())
+            .find(|key| *key != old.leaving)
+            .unwrap_or_default();
+        rotation.aborted = true;
+        event("rotation.aborted").log(tx);
+        effects::enter(tx, master, &mut rotation, phase).await?;
+    }
+    if rotation != old {
+        tx.put(name, &rotation);
+    }
+    Ok(())
+}
+
+/// The canonical form of a known agent's ID or a known certificate's serial.
+async fn holder(tx: &mut Txn<'_>, typed: &str) -> Result<String> {
+    if let Ok(id) = typed.parse::<AgentId>()
+        && (tx.db.get::<Agent>(&id).await?.is_some()
+            || !tx.list::<Slot>(format!("{id}/")).await?.is_empty())
+    {
+        return Ok(id.to_string());
+    }
+    match typed.parse::<Serial>() {
+        Ok(serial) if tx.db.get::<Issued>(&serial).await?.is_some() => Ok(serial.to_string()),
+        _ => Err(Error::NotFound(format!(
+            "{} is neither an agent nor a certificate's serial",
+            quoted(typed)
+        ))),
+    }
+}
