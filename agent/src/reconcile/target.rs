@@ -127,7 +127,10 @@ impl<'a> Planner<'a> {
             parts.iter().flat_map(|part| part.material.certificates.clone()).collect();
         if !chains_to(&credential.chain(), &anchors) {
             let (ca, from) = (&credential.ca, list(&certified.anchors));
-            Err(anyhow!("the certificate from the CA {ca} does not chain to an anchor in {from}"))?;
+            Err(anyhow!(
+                "the certificate from the CA {ca} does not chain to its anchors ({from}); \
+                 check `ca_from`, or run `certmine cert renew` on the master"
+            ))?;
         }
         let is_dead =
             credential.is_revoked(self.known.revoked) || credential.leaf.not_after < self.known.now;
