@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use aws_lc_rs::signature::Ed25519KeyPair;
 use rcgen::{KeyPair, PublicKeyData, RsaKeySize};
 use rustls::pki_types::PrivateKeyDer;
 use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
@@ -97,7 +98,12 @@ impl PrivateKey {
         let pair = match key_type {
             KeyType::EcdsaP256 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
             KeyType::EcdsaP384 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384),
-            KeyType::Ed25519 => KeyPair::generate_for(&rcgen::PKCS_ED25519),
+            // rcgen writes version 2 of PKCS#8 for these, which OpenSSL 3.0 cannot read.
+            KeyType::Ed25519 => {
+                let der = Ed25519KeyPair::generate().and_then(|pair| pair.to_pkcs8v1());
+                let der = der.map_err(|_| invalid!("cannot make a key of type {key_type}"))?;
+                return Self::from_der(der.as_ref().to_vec());
+            }
             KeyType::Rsa2048 => rsa(RsaKeySize::_2048),
             KeyType::Rsa3072 => rsa(RsaKeySize::_3072),
             KeyType::Rsa4096 => rsa(RsaKeySize::_4096),
