@@ -2,6 +2,9 @@
 //!
 //! Each module imports only from those listed after it.
 
+#[cfg(test)]
+mod simulation;
+
 pub mod cli;
 
 mod server;

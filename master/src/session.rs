@@ -83,7 +83,7 @@ impl Session {
             self.set_interest(interest)?;
         }
         if let Some(report) = request.report {
-            self.record(reports::sanitise(report)?).await?;
+            record(&self.master, &self.peer, report).await?;
         }
         if has_interest || request.id != 0 {
             self.hub.catch_up().await;
@@ -117,26 +117,6 @@ impl Session {
         self.revisions = interest.revisions;
         self.subscription.set_interest(self.interest.clone());
         Ok(())
-    }
-
-    async fn record(&self, report: Report) -> Result<()> {
-        let id = &self.peer.id;
-        let new = Reported { agent: id.clone(), fleet_key: self.peer.fleet_key.clone(), report };
-        loop {
-            let mut tx = self.master.db.begin(&self.peer.actor);
-            self.peer.agent(&mut tx).await?;
-            let old = tx.get::<Reported>(id).await?;
-            if old.as_ref() == Some(&new) {
-                return Ok(());
-            }
-            let old = old.map(|old| old.report).unwrap_or_default();
-            inventory::supersede(&mut tx, id, &old, &new.report).await?;
-            reports::log_changes(&mut tx, id, &old, &new.report);
-            tx.put(id, &new);
-            if tx.commit().await? {
-                return Ok(());
-            }
-        }
     }
 
     /// Fails, and so ends the stream, once the agent is no longer accepted.
@@ -203,6 +183,27 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.note_seen();
+    }
+}
+
+/// Stores a report, if it differs from the last, with all that follows from it.
+pub async fn record(master: &Master, peer: &Peer, report: Report) -> Result<()> {
+    let (id, report) = (&peer.id, reports::sanitise(report)?);
+    let new = Reported { agent: id.clone(), fleet_key: peer.fleet_key.clone(), report };
+    loop {
+        let mut tx = master.db.begin(&peer.actor);
+        peer.agent(&mut tx).await?;
+        let old = tx.get::<Reported>(id).await?;
+        if old.as_ref() == Some(&new) {
+            return Ok(());
+        }
+        let old = old.map(|old| old.report).unwrap_or_default();
+        inventory::supersede(&mut tx, id, &old, &new.report).await?;
+        reports::log_changes(&mut tx, id, &old, &new.report);
+        tx.put(id, &new);
+        if tx.commit().await? {
+            return Ok(());
+        }
     }
 }
 

@@ -83,7 +83,7 @@ pub async fn drive(master: &Master, ca: &Handle) -> Result<()> {
 }
 
 /// Gives the orders at the rotation's rate, and stops early when the rotation changes.
-async fn give_orders(master: &Master, rotation: &Rotation, orders: &[Order]) -> Result<()> {
+pub async fn give_orders(master: &Master, rotation: &Rotation, orders: &[Order]) -> Result<()> {
     let size =
         if rotation.rate == 0 { BATCH } else { (rotation.rate as usize / 10).clamp(1, BATCH) };
     for batch in orders.chunks(size) {
