@@ -49,18 +49,7 @@ impl Init {
         if is_new {
             let text = self.text()?;
             Config::parse(&Sources::from_texts([(text.clone(), path.into())]), path)?;
-            let write = || {
-                std::fs::create_dir_all(path.with_file_name("."))?;
-                files::write(
-                    &path
-                        .with_file_name(".")
-                        .canonicalize()?
-                        .join(path.file_name().unwrap_or_default()),
-                    text.as_bytes(),
-                    0o644,
-                )
-            };
-            write().with_context(|| {
+            files::write(path, text.as_bytes(), 0o644).with_context(|| {
                 format!(
                     "cannot write {}; run this as root, or name another file with --config",
                     path.display()
