@@ -99,11 +99,9 @@ fn standing(outcome: &Outcome, now: Timestamp) -> String {
         false if outcome.served == Some(true) => format!("{}: served", outcome.name),
         false => format!("{}: installed", outcome.name),
     };
-    if let (Some(serial), Some(end), Some(renewal)) =
-        (&outcome.serial, outcome.not_after, outcome.renews_at)
-    {
-        let (end, renewal) = (end.relative_to(now), renewal.relative_to(now));
-        line += &format!("\n  serial {serial}; renewal {renewal}, expiry {end}");
+    if let (Some(serial), Some(end)) = (&outcome.serial, outcome.not_after) {
+        line += &format!("\n  serial {serial}; expiry {}", end.relative_to(now));
+        line.extend(outcome.renews_at.map(|time| format!(", renewal {}", time.relative_to(now))));
     }
     line
 }

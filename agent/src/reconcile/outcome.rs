@@ -58,7 +58,7 @@ pub(crate) struct Outcome {
     pub(crate) reloaded: bool,
     pub(crate) rolled_back: bool,
     pub(crate) absent: bool,
-    /// Of the latest certificate issued.
+    /// Of the certificate in its files.
     pub(crate) serial: Option<Serial>,
     #[serde(serialize_with = "rfc3339")]
     pub(crate) not_after: Option<Timestamp>,
@@ -111,11 +111,10 @@ impl Outcome {
     }
 
     pub(super) fn conclude(&mut self, record: &Record) {
-        if let Some(credential) = &record.credential {
-            self.serial = Some(credential.leaf.serial.clone());
-            self.not_after = Some(credential.leaf.not_after);
-            self.renews_at = Some(credential.life().renews_at());
-        }
+        let in_place = record.installed.expected.as_ref();
+        (self.serial, self.not_after) =
+            in_place.map(|leaf| (leaf.serial.clone(), leaf.not_after)).unzip();
+        self.renews_at = record.credential.as_ref().map(|latest| latest.life().renews_at());
         if let Some(failure) = &record.failure {
             self.rolled_back = failure.is_rolled_back;
             self.fail(match (failure.is_rolled_back, record.is_owed) {
@@ -154,7 +153,7 @@ impl Outcome {
         }
         parts.extend(self.reloaded.then(|| tense("reloaded", "would reload").to_owned()));
         parts.extend(self.waiting.as_ref().map(|reason| format!("waiting: {reason}")));
-        parts.extend(self.error.as_ref().map(|error| format!("failed: {error}")));
+        parts.extend(self.error.as_ref().map(|error| format!("error: {error}")));
         if parts.is_empty() {
             parts.push(
                 if self.changed { tense("settled", "would settle") } else { "unchanged" }

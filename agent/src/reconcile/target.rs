@@ -114,7 +114,12 @@ impl<'a> Planner<'a> {
         snapshot.expected.get_or_insert_with(|| {
             let name =
                 leaf.names.iter().find(|name| matches!(name, Name::Dns(_) | Name::Wildcard(_)));
-            Expected { fingerprint: leaf.fingerprint(), name: name.map(Name::to_string) }
+            Expected {
+                fingerprint: leaf.fingerprint(),
+                serial: leaf.serial.clone(),
+                not_after: leaf.not_after,
+                name: name.map(Name::to_string),
+            }
         });
         Ok(())
     }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use certmine_common::endpoint::Endpoint;
 use certmine_common::fingerprint::Fingerprint;
-use certmine_common::time::Span;
+use certmine_common::serial::Serial;
+use certmine_common::time::{Span, Timestamp};
 use certmine_common::tls;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
@@ -41,10 +42,12 @@ pub(crate) struct Verify {
     pub(crate) interval: Span,
 }
 
-/// The certificate that a service should serve.
+/// The certificate in a declaration's files, which its service should serve.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Expected {
     pub(crate) fingerprint: Fingerprint,
+    pub(crate) serial: Serial,
+    pub(crate) not_after: Timestamp,
     /// Its first DNS name.
     pub(crate) name: Option<String>,
 }
