@@ -26,8 +26,7 @@ impl Denied {
     fn note(&self, group: &Handle, outcome: &mut Outcome) {
         match self {
             Self::NotNow { reason, retry_at } => {
-                outcome
-                    .wait(format!("its turn in the reload group {group} has not come: {reason}"));
+                outcome.wait(format!("no turn to reload yet: {reason}"));
                 retry_at.inspect(|time| outcome.wake_by(*time));
             }
             Self::NotAMember(why) => {
