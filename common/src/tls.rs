@@ -19,6 +19,9 @@ use crate::name::{AgentId, Name};
 
 pub const ALPN: &[u8] = b"h2";
 
+/// How a holder's URI starts. RFC 5280 wants a full host name in it, and this one never resolves.
+const MARK: &str = "https://fleet.certmine.invalid/";
+
 /// Whom a certificate from the fleet CA stands for. It says so in its one URI.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Holder {
@@ -32,11 +35,7 @@ impl Holder {
             .names
             .iter()
             .filter_map(|name| if let Name::Uri(uri) = name { Some(uri) } else { None });
-        let mark = uris
-            .next()
-            .filter(|_| uris.next().is_none())?
-            .as_str()
-            .strip_prefix("certmine://fleet/")?;
+        let mark = uris.next().filter(|_| uris.next().is_none())?.as_str().strip_prefix(MARK)?;
         match mark.split_once('/') {
             None if mark == "master" => Some(Self::Master),
             Some(("agent", id)) => id.parse().ok().map(Self::Agent),
@@ -46,8 +45,8 @@ impl Holder {
 
     pub fn mark(&self) -> Name {
         let uri = match self {
-            Self::Master => "certmine://fleet/master".into(),
-            Self::Agent(id) => format!("certmine://fleet/agent/{id}"),
+            Self::Master => format!("{MARK}master"),
+            Self::Agent(id) => format!("{MARK}agent/{id}"),
         };
         Name::Uri(uri.parse().expect("an ID fits in a URI"))
     }
