@@ -231,7 +231,10 @@ impl PublicKey {
                     && known.signature_alg_id().as_ref() == signed.algorithm
             })
             .ok_or_else(|| {
-                invalid!("its signature algorithm is weak or not supported; sign it with SHA-256")
+                invalid!(
+                    "its signature algorithm is weak or not supported; sign it with SHA-256, and \
+                     for RSA-PSS give OpenSSL `-sigopt rsa_pss_saltlen:digest`"
+                )
             })?
             .verify_signature(key, signed.body, signed.signature)
             .map_err(|_| invalid!("its signature does not verify"))
