@@ -325,7 +325,10 @@ impl Operators for Api {
             )
             .await?;
             if tx.commit().await? {
-                self.hub.wake_all();
+                // Requests under a policy that names it have failed until now.
+                if master.config().policies.values().any(|policy| policy.ca == name) {
+                    self.hub.wake_all();
+                }
                 return reply(self.ca_view(ca).await?);
             }
         }
