@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use certmine_common::material::Material;
-use certmine_tests::{Machine, Master, Port, certificates, workspace};
+use certmine_common::pem;
+use certmine_tests::{Client, Machine, Master, Port, certificates, workspace};
 use serde_json::json;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
@@ -93,7 +94,7 @@ fn every_key_type_gives_a_matching_pair_with_fitting_usages_that_pkilint_passes(
 }
 
 #[test]
-fn pkilint_passes_the_cas_from_init_and_the_masters_own_certificate() {
+fn pkilint_passes_the_cas_from_init_and_the_certificates_of_the_link() {
     let master = Master::start();
     for ca in ["main", "fleet"] {
         master.write(ca, master.mine(&format!("ca/{ca}")));
@@ -103,6 +104,11 @@ fn pkilint_passes_the_cas_from_init_and_the_masters_own_certificate() {
     let shown = master.sh(&format!("openssl s_client -connect {} {options}", master.port));
     master.write("served.crt", certificates(&shown.succeeds().stdout)[0]);
     lint_with_issuer(&master, "served.crt", "fleet");
+
+    let token = master.token("--id web1.example.com");
+    let reply = Client::anonymous(&master).enrol(&Client::new_key(), "web1.example.com", &token);
+    master.write("identity.crt", pem::encode("CERTIFICATE", &reply.unwrap().certificate));
+    lint_with_issuer(&master, "identity.crt", "fleet");
 }
 
 #[test]
@@ -148,8 +154,11 @@ fn serials_are_random_even_for_one_key() {
         master.serial("leaf.crt")
     });
     assert!(serials.iter().all(|serial| (24..=40).contains(&serial.len())), "{serials:?}");
-    // Neither a counter nor a clock: they differ from the start.
-    assert_eq!(serials.iter().map(|serial| &serial[..10]).collect::<BTreeSet<_>>().len(), 4);
+    // Twelve bytes that are neither a counter nor a clock: every part of them differs.
+    for back in [8, 16, 24] {
+        let parts = serials.iter().map(|serial| &serial[serial.len() - back..][..8]);
+        assert_eq!(parts.collect::<BTreeSet<_>>().len(), 4, "{serials:?}");
+    }
 }
 
 #[test]
@@ -181,7 +190,7 @@ fn cert_sign_takes_requests_as_openssl_makes_them() {
     master.write("ca.crt", master.mine("ca/main"));
     for options in [
         "-newkey rsa:2048",
-        "-newkey rsa:2048 -sigopt rsa_padding_mode:pss",
+        "-newkey rsa:2048 -sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:digest",
         "-newkey ec -pkeyopt ec_paramgen_curve:P-384",
         "-newkey ed25519 -outform DER",
         "-newkey ed25519 -text",
@@ -211,7 +220,7 @@ fn cert_sign_takes_no_extension_from_a_request() {
 }
 
 #[test]
-fn cert_sign_refuses_a_ca_a_weak_key_and_what_its_policy_lacks() {
+fn cert_sign_refuses_a_ca_a_weak_key_an_odd_signature_and_what_its_policy_lacks() {
     let master = Master::start_with("[policy.shop]\nca = 'main'\nnames = ['*.shop.example.com']");
     let names = "-subj /CN=a.example.com -addext subjectAltName=DNS:a.example.com";
     master.make_csr("ca", &format!("{names} -addext basicConstraints=CA:TRUE"));
@@ -222,6 +231,11 @@ fn cert_sign_refuses_a_ca_a_weak_key_and_what_its_policy_lacks() {
         .succeeds();
     master.run("cert sign weak.csr").fails().says("1024");
     master.run("cert sign weak.key").fails().says("weak.key");
+
+    let long_salt = "-sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:max";
+    let files = "-nodes -keyout pss.key -out pss.csr";
+    master.sh(&format!("openssl req -newkey rsa:2048 {long_salt} {files} {names}")).succeeds();
+    master.run("cert sign pss.csr").fails().says("rsa_pss_saltlen:digest");
 
     master.make_csr("foreign", names);
     master.run("cert sign foreign.csr --policy shop").fails().says("shop").says("a.example.com");

@@ -116,9 +116,9 @@ fn an_agent_hears_only_of_what_concerns_it() {
     master.enrol("web2.example.com").apply(WEB).succeeds();
     master.publish_root("partners/acme");
 
-    let names: Vec<_> =
-        stream.receive().unwrap().entries.into_iter().map(|entry| entry.name).collect();
-    assert_eq!(names, ["partners/acme"]);
+    let update = stream.receive().unwrap();
+    let names: Vec<_> = update.entries.iter().map(|entry| &entry.name).collect();
+    assert_eq!(names, ["partners/acme"], "{update:?}");
 }
 
 #[test]

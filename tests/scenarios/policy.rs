@@ -149,8 +149,12 @@ fn a_foreign_attribute_or_type_of_name_is_refused_and_never_dropped() {
         ("/CN=web1.example.com+OU=finance", "", "finance"),
         ("/CN=web1.example.com/jurisdictionL=Paris", "", "1.3.6.1.4.1.311.60.2.1.1"),
         ("/CN=web1.example.com", ",email:ceo@example.com", "ceo@example.com"),
-        ("/CN=web1.example.com", ",otherName:msUPN;UTF8:admin@example.com", "otherName"),
-        ("/CN=web1.example.com", ",RID:1.2.3.4", "registeredID"),
+        (
+            "/CN=web1.example.com",
+            ",otherName:msUPN;UTF8:admin@example.com",
+            "1.3.6.1.4.1.311.20.2.3",
+        ),
+        ("/CN=web1.example.com", ",RID:1.2.3.4", "1.2.3.4"),
     ] {
         let options =
             format!("-subj '{subject}' -addext 'subjectAltName=DNS:web1.example.com{extra}'");
@@ -196,4 +200,16 @@ fn any_name_needs_manual_approval() {
     let master = Master::start();
     master.configure("[policy.open]\nca = 'main'\nany_name = true");
     master.run("check").fails().says("any_name").says("manual");
+}
+
+#[test]
+fn a_host_that_waits_for_its_policys_ca_is_served_once_that_is_made() {
+    let master = Master::start_with("[policy.shop]\nca = 'retail'\nnames = ['{id}']");
+    let host = master.enrol("web1.example.com");
+    host.apply(&shop("")).fails().says("retail");
+    host.start();
+    master.wait_until_connected("web1.example.com");
+
+    master.run("ca create retail").succeeds();
+    host.wait_until_holds("ssl/ca.crt", &master.mine("ca/retail"));
 }
