@@ -10,6 +10,7 @@ use std::ops::{Bound, Range};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
@@ -51,6 +52,7 @@ impl Sled {
 
     /// Opens the store in `dir`, or makes an empty one.
     pub fn open(dir: &Path) -> Result<Self> {
+        wait_for_lock(dir);
         let db =
             sled::Config::new().path(dir).cache_capacity(CACHE).open().map_err(
                 |error| match error.to_string().contains("could not acquire lock") {
@@ -81,8 +83,17 @@ impl Sled {
     }
 }
 
+/// sled's own threads hold its lock for a moment after it is closed, and so does a master that
+/// has just been killed. A lock that outlasts this is reported by the opening.
+fn wait_for_lock(dir: &Path) {
+    let is_held = || File::open(dir.join("db")).is_ok_and(|file| file.try_lock().is_err());
+    for _ in (0..100).take_while(|_| is_held()) {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
 impl Drop for Sled {
-    /// Lets go of the directory's lock before it returns.
+    /// Finishes the writes that are under way.
     fn drop(&mut self) {
         self.jobs = None;
         drop(self.writer.take().map(JoinHandle::join));
