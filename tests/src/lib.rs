@@ -6,8 +6,10 @@
 
 mod binaries;
 mod client;
+mod clock;
 mod fleet;
 mod host;
+mod lifecycle;
 mod machine;
 mod master;
 mod namespace;
@@ -15,6 +17,8 @@ mod openssl;
 mod port;
 mod process;
 mod relay;
+mod service;
+mod traffic;
 mod wait;
 
 pub use binaries::{binary, cargo, workspace};
@@ -28,4 +32,6 @@ pub use openssl::certificates;
 pub use port::Port;
 pub use process::{Outcome, Process};
 pub use relay::Relay;
+pub use service::{Service, Software};
+pub use traffic::Traffic;
 pub use wait::{wait_for, wait_until};
