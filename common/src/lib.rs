@@ -21,6 +21,7 @@ pub mod program;
 pub mod random;
 pub mod serial;
 pub mod subject;
+pub mod systemd;
 pub mod template;
 pub mod text;
 pub mod time;

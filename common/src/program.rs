@@ -4,7 +4,10 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use tracing::Level;
 use tracing::level_filters::LevelFilter;
+
+use crate::systemd::Journal;
 
 /// How a command ended. clap exits with 2 on wrong usage by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +25,11 @@ pub fn finish(result: anyhow::Result<Exit>) -> ExitCode {
         if error.is::<ReaderLeft>() {
             return Exit::Done;
         }
-        note(format_args!("error: {error:#}"));
+        let line = format!("error: {error:#}");
+        match Journal::find() {
+            Some(journal) => drop(journal.at(Level::ERROR).write_all((line + "\n").as_bytes())),
+            None => note(line),
+        }
         if error.is::<WrongUsage>() { Exit::Usage } else { Exit::Failed }
     });
     ExitCode::from(exit as u8)
@@ -75,7 +82,15 @@ impl LogOptions {
         let ours =
             tracing_subscriber::filter::Targets::new().with_target("certmine", self.log_level);
         let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
-        let lines = if json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
+        let lines = match (Journal::find(), json) {
+            (None, false) => lines.boxed(),
+            (None, true) => lines.json().flatten_event(true).boxed(),
+            // The journal keeps the time and the level itself.
+            (Some(journal), false) => {
+                lines.with_writer(journal).without_time().with_level(false).boxed()
+            }
+            (Some(journal), true) => lines.with_writer(journal).json().flatten_event(true).boxed(),
+        };
         tracing_subscriber::registry().with(lines.with_filter(ours)).init();
     }
 }

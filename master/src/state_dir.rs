@@ -1,14 +1,16 @@
 //! What lies in the master's state directory.
 
+use std::ffi::CString;
 use std::fs::{DirBuilder, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use certmine_common::files;
 use certmine_common::fingerprint::Fingerprint;
+use nix::unistd::{Gid, Uid, User, geteuid, initgroups, setgid, setgroups, setuid};
 
 #[derive(Clone, Copy)]
 pub struct StateDir<'a>(pub &'a Path);
@@ -17,6 +19,27 @@ impl StateDir<'_> {
     pub fn create(self) -> io::Result<()> {
         self.0.parent().map_or(Ok(()), std::fs::create_dir_all)?;
         DirBuilder::new().recursive(true).mode(0o700).create(self.0)
+    }
+
+    /// Makes a process of root's the directory's owner for good, so that the service can open
+    /// whatever it writes there. Call it after the last step that needs root.
+    pub fn become_owner(self) -> Result<()> {
+        let change = || -> Result<()> {
+            let Some(dir) = files::if_found(self.0.metadata())? else { return Ok(()) };
+            let (uid, gid) = (Uid::from_raw(dir.uid()), Gid::from_raw(dir.gid()));
+            if uid.is_root() || !geteuid().is_root() {
+                return Ok(());
+            }
+            let user = User::from_uid(uid)?;
+            let gid = user.as_ref().map_or(gid, |user| user.gid);
+            match user {
+                Some(user) => initgroups(&CString::new(user.name)?, gid)?,
+                None => setgroups(&[])?,
+            }
+            setgid(gid)?;
+            Ok(setuid(uid)?)
+        };
+        change().with_context(|| format!("cannot act as the owner of {}", self.0.display()))
     }
 
     pub fn store(self) -> PathBuf {

@@ -126,7 +126,10 @@ pub(super) async fn join(arguments: Arguments, path: &Path, json: bool) -> Resul
     if json {
         print_json(&json!({ "id": applicant.id, "state": state, "fingerprint": fingerprint }))?;
     } else if exit == Exit::Done {
-        print(format!("{} is accepted; next, run `certmine-agent run` or `apply`", applicant.id))?;
+        print(format!(
+            "{} is accepted; next, start the service certmine-agent, or run `certmine-agent run` or `apply`",
+            applicant.id
+        ))?;
     }
     Ok(exit)
 }

@@ -30,7 +30,7 @@ Examples:
 
 Exit codes: 0 done, 1 failed, 2 wrong usage, 3 waiting for an operator or for a turn"
 )]
-struct Cli {
+pub struct Cli {
     /// The configuration. The *.toml files in the .d directory beside it are read too
     #[arg(long, global = true, value_name = "FILE", env = "CERTMINE_AGENT_CONFIG")]
     #[arg(default_value = "/etc/certmine/agent.toml")]

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use certmine_common::Invalid;
+use certmine_common::systemd;
 use certmine_common::time::{Span, Timestamp};
 use dialer::Dialer;
 use log::Log;
@@ -63,6 +64,8 @@ pub fn run(
     async move {
         // A host that has not joined gains nothing by waiting.
         reconcile::prepare_dial(&daemon.config, &*daemon.disk)?;
+        // Not waiting for the master: a boot must not depend on it.
+        systemd::ready();
         while let Some(options) = daemon.sleep(&mut wakes).await? {
             // Boxed, so that an idle daemon does not hold a pass's memory.
             Box::pin(daemon.pass(options)).await;

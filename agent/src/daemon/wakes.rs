@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use certmine_common::config::drop_in_dir;
+use certmine_common::systemd;
 use certmine_common::time::Timestamp;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
@@ -87,7 +88,7 @@ impl Wakes for HostWakes {
             let change = tokio::select! {
                 _ = self.terminate.recv() => return Ok(Wake::Stop),
                 _ = self.interrupt.recv() => return Ok(Wake::Stop),
-                _ = self.hangup.recv() => return Ok(Wake::Reload { config: self.load(), is_forced: true }),
+                _ = self.hangup.recv() => return Ok(Wake::Reload { config: systemd::reloading(|| self.load()), is_forced: true }),
                 rang = self.alarm.wait(deadline) => return Ok(match rang? {
                     Rang::OnTime => Wake::Look,
                     Rang::ClockStepped => Wake::ClockStepped,

@@ -52,11 +52,20 @@ impl Command {
         Self { program: program.to_owned(), arguments }
     }
 
+    fn process(&self) -> tokio::process::Command {
+        let mut process = tokio::process::Command::new(&self.program);
+        process.args(&self.arguments);
+        for name in certmine_common::systemd::VARIABLES {
+            process.env_remove(name);
+        }
+        process
+    }
+
     /// Runs to the end, and returns the end of what it printed.
     pub(crate) async fn run(&self, limit: Duration) -> Result<String> {
         let (reader, writer) = io::pipe()?;
-        let mut child = tokio::process::Command::new(&self.program)
-            .args(&self.arguments)
+        let mut child = self
+            .process()
             .stdin(Stdio::null())
             .stdout(writer.try_clone()?)
             .stderr(writer)

@@ -15,6 +15,7 @@ use toml::Value;
 
 use crate::config::{self, Config};
 use crate::context::Master;
+use crate::state_dir::StateDir;
 
 #[derive(clap::Args)]
 pub(super) struct Init {
@@ -68,6 +69,7 @@ impl Init {
             port: config.listen.map_or(MASTER_PORT, |listen| listen.port()),
         };
         let state_dir = config.state_dir.clone();
+        StateDir(&state_dir).become_owner()?;
         let (pin, made) = Master::init(config, "init").await?;
         if json {
             return print_json(
@@ -84,7 +86,7 @@ impl Init {
             false => print("This master is already set up; nothing was changed."),
         }?;
         print(format_args!(
-            "\nPin: {pin}\n\nStart it with `certmine serve`, then on each host run:\n  certmine-agent join {master} --pin {pin}"
+            "\nPin: {pin}\n\nStart it with `systemctl enable --now certmine` or `certmine serve`, then on each host run:\n  certmine-agent join {master} --pin {pin}"
         ))
     }
 

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use certmine_common::systemd;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -30,7 +31,9 @@ pub async fn serve(config_path: &Path) -> Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
-    let master = Arc::new(Master::open(Config::load(config_path)?).await?);
+    let config = Config::load(config_path)?;
+    StateDir(&config.state_dir).become_owner()?;
+    let master = Arc::new(Master::open(config).await?);
     let api = Api { hub: Hub::new(&master.db).await?, master: master.clone() };
     let config = master.config();
     let credentials = Arc::new(Credentials::new(&master).await?);
@@ -49,6 +52,7 @@ pub async fn serve(config_path: &Path) -> Result<()> {
     }
     tokio::spawn(upkeep::run(api.clone(), credentials));
     tokio::spawn(reload_on(hangup, config_path.to_owned(), api.clone()));
+    systemd::ready();
     tokio::select! {
         failure = tokio::spawn(async move { api.hub.run().await }) => match failure?? {},
         _ = terminate.recv() => Ok(()),
@@ -60,7 +64,7 @@ pub async fn serve(config_path: &Path) -> Result<()> {
 async fn reload_on(mut hangup: Signal, path: std::path::PathBuf, api: Api) {
     while hangup.recv().await.is_some() {
         let old = api.master.config();
-        match Config::load(&path) {
+        match systemd::reloading(|| Config::load(&path)) {
             Err(error) => tracing::error!("the configuration was not reloaded: {error}"),
             Ok(new)
                 if (new.listen, new.http_listen, &new.state_dir)
