@@ -19,10 +19,10 @@ use crate::text::{self, closest, printable};
 const MAX_SIZE: u64 = 16 * 1024 * 1024;
 
 /// The files of one configuration. Spans, as in `toml::Spanned`, count through all of them.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Sources(Vec<Source>);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Source {
     path: PathBuf,
     text: String,
@@ -81,6 +81,11 @@ impl Sources {
             Source { path, text, start }
         };
         Self(texts.into_iter().map(source).collect())
+    }
+
+    /// Each file's path and text, the main file first.
+    pub fn texts(&self) -> impl Iterator<Item = (&Path, &str)> {
+        self.0.iter().map(|source| (&*source.path, &*source.text))
     }
 
     /// Merges the files and reads them as one. A setting or a `[KIND.NAME]` stands in one file only.

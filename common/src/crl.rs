@@ -1,8 +1,9 @@
 //! Certificate revocation lists.
 
-use x509_parser::prelude::{ASN1Time, FromDer, X509Name};
+use x509_parser::prelude::{ASN1Time, CertificateRevocationList, FromDer, X509Name};
 
 use crate::der::{self, Signed};
+use crate::serial::Serial;
 use crate::time::Timestamp;
 use crate::{Invalid, pem};
 
@@ -37,6 +38,21 @@ impl Crl {
 
     pub fn der(&self) -> &[u8] {
         &self.der
+    }
+
+    /// Each serial, with when it was revoked and RFC 5280's code for why.
+    pub fn entries(&self) -> Result<Vec<(Serial, Timestamp, u8)>, Invalid> {
+        let (_, crl) = CertificateRevocationList::from_der(&self.der)
+            .map_err(|_| invalid!("the CRL is damaged"))?;
+        let entries = crl.iter_revoked_certificates().map(|entry| {
+            let code = entry.reason_code().map_or(0, |(_, code)| code.0);
+            (
+                Serial::from_bytes(entry.raw_serial()),
+                Timestamp(entry.revocation_date.timestamp()),
+                code,
+            )
+        });
+        Ok(entries.collect())
     }
 
     pub fn to_pem(&self) -> String {

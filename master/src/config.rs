@@ -50,6 +50,8 @@ pub struct Config {
     pub silent_after: Span,
     pub policies: BTreeMap<Handle, Policy>,
     pub groups: BTreeMap<Handle, Rule>,
+    /// The text of all this, for backups.
+    pub sources: Sources,
 }
 
 impl Config {
@@ -103,6 +105,7 @@ impl Config {
                 .map(|(name, policy)| (name, policy.into_inner()))
                 .collect(),
             groups: file.group,
+            sources: sources.clone(),
         })
     }
 

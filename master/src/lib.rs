@@ -15,6 +15,7 @@ mod progress;
 mod session;
 mod status;
 
+mod backup;
 mod hub;
 mod revocation;
 mod rotation;

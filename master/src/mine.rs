@@ -1,5 +1,7 @@
 //! The mine: named, versioned public material.
 
+use std::ops::RangeInclusive;
+
 use bytes::Bytes;
 use certmine_common::material::Material;
 use certmine_common::mine::MineName;
@@ -23,6 +25,9 @@ pub struct Entry {
     pub certificates: u32,
     pub crls: u32,
     pub public_keys: u32,
+    /// The revisions that a restore may have lost. Hosts that have one of them keep it until an
+    /// operator decides, whatever the master does to the entry by itself.
+    pub lost: Option<RangeInclusive<u64>>,
 }
 
 impl Record for Entry {
@@ -32,6 +37,11 @@ impl Record for Entry {
 impl Entry {
     pub fn is_deleted(&self) -> bool {
         self.content.is_empty()
+    }
+
+    /// Whether a host that has this revision knows something that the master does not.
+    pub fn is_behind(&self, revision: u64) -> bool {
+        revision > self.revision || self.lost.as_ref().is_some_and(|lost| lost.contains(&revision))
     }
 
     pub fn updated(&self) -> Timestamp {
@@ -47,17 +57,45 @@ pub fn rising(last: u64) -> u64 {
 /// Sets an entry to the public part of `material`, or deletes it if that is empty. Says whether
 /// that changed it.
 pub async fn set(tx: &mut Txn<'_>, name: &MineName, material: &Material) -> Result<(Entry, bool)> {
-    let content = Bytes::from(material.public_pem());
-    let (version, revision) = match tx.get::<Entry>(name).await? {
-        Some(old) if old.content == content => return Ok((old, false)),
-        Some(old) => (old.version, old.revision),
-        None => (0, 0),
-    };
+    let old = tx.get::<Entry>(name).await?;
+    Ok(replace(tx, name, old, material))
+}
+
+/// As [`set`], and every host takes the result, even one that has kept a revision lost in a restore.
+pub async fn settle(
+    tx: &mut Txn<'_>,
+    name: &MineName,
+    material: &Material,
+) -> Result<(Entry, bool)> {
+    Ok(match tx.get::<Entry>(name).await? {
+        Some(old) if old.lost.is_some() => {
+            (write(tx, name, Some(Entry { lost: None, ..old }), material), true)
+        }
+        old => replace(tx, name, old, material),
+    })
+}
+
+fn replace(
+    tx: &mut Txn<'_>,
+    name: &MineName,
+    old: Option<Entry>,
+    material: &Material,
+) -> (Entry, bool) {
+    match old {
+        Some(old) if old.content == material.public_pem() => (old, false),
+        old => (write(tx, name, old, material), true),
+    }
+}
+
+fn write(tx: &mut Txn<'_>, name: &MineName, old: Option<Entry>, material: &Material) -> Entry {
+    let (version, revision, lost) =
+        old.map_or((0, 0, None), |old| (old.version, old.revision, old.lost));
     let entry = Entry {
         name: name.clone(),
         version: version + 1,
         revision: rising(revision),
-        content,
+        content: material.public_pem().into(),
+        lost,
         certificates: material.certificates.len() as u32,
         crls: material.crls.len() as u32,
         public_keys: material.public_keys.len() as u32,
@@ -65,7 +103,7 @@ pub async fn set(tx: &mut Txn<'_>, name: &MineName, material: &Material) -> Resu
     tx.put(name, &entry);
     let kind = if entry.is_deleted() { "mine.deleted" } else { "mine.put" };
     Event::new(kind, name).with("version", entry.version).waking(Wake::Mine(name.clone())).log(tx);
-    Ok((entry, true))
+    entry
 }
 
 pub async fn get(db: &Db, name: &MineName) -> Result<Entry> {
@@ -88,7 +126,7 @@ pub async fn edit(
     }
     loop {
         let mut tx = db.begin(actor);
-        let result = set(&mut tx, name, material).await?;
+        let result = settle(&mut tx, name, material).await?;
         if tx.commit().await? {
             return Ok(result);
         }

@@ -3,10 +3,13 @@
 use std::collections::BTreeSet;
 
 use certmine_common::certificate::Certificate;
+use certmine_common::crl::Crl;
 use certmine_common::material::Material;
+use certmine_common::mine::MineName;
 use certmine_common::name::{AgentId, Handle};
 use certmine_common::serial::Serial;
 use certmine_common::text::count;
+use certmine_common::time::Timestamp;
 
 use crate::agents::decide::Target;
 use crate::agents::reports::Reported;
@@ -45,12 +48,14 @@ impl<'a> Revoking<'a> {
     async fn serial(&mut self, serial: &Serial) -> Result<Outcome> {
         match Issued::get(&mut self.tx, serial).await? {
             Issued { revoked: Some(_), .. } => Outcome::unchanged("already revoked"),
-            issued => self.certificate(issued).and_then(|()| Outcome::changed("revoked")),
+            issued => self
+                .certificate(issued, self.tx.now, self.reason)
+                .and_then(|()| Outcome::changed("revoked")),
         }
     }
 
-    fn certificate(&mut self, issued: Issued) -> Result<()> {
-        let (tx, serial, reason) = (&mut self.tx, issued.serial.clone(), self.reason);
+    fn certificate(&mut self, issued: Issued, at: Timestamp, reason: Reason) -> Result<()> {
+        let (tx, serial) = (&mut self.tx, issued.serial.clone());
         if reason == Reason::KeyCompromise {
             tx.put(
                 Certificate::from_der(issued.der.to_vec())?.public_key.fingerprint(),
@@ -65,10 +70,9 @@ impl<'a> Revoking<'a> {
             .with("reason", reason)
             .waking(agent.map(Wake::Agent))
             .log(tx);
-        Revoked { serial, not_after: issued.not_after, at: tx.now, reason }
-            .add(tx, &issued.keys[0]);
+        Revoked { serial, not_after: issued.not_after, at, reason }.add(tx, &issued.keys[0]);
         self.cas.insert(issued.ca.clone());
-        Issued { revoked: Some((tx.now, reason)), ..issued }.save(tx);
+        Issued { revoked: Some((at, reason)), ..issued }.save(tx);
         Ok(())
     }
 
@@ -84,7 +88,7 @@ impl<'a> Revoking<'a> {
             let mut history = History(Some(latest));
             while let Some(issued) = history.next(&mut self.tx).await? {
                 if issued.revoked.is_none() && issued.not_after >= self.tx.now {
-                    self.certificate(issued)?;
+                    self.certificate(issued, self.tx.now, self.reason)?;
                     revoked += 1;
                 }
             }
@@ -100,6 +104,37 @@ impl<'a> Revoking<'a> {
             self.tx.put(&target.id, &Agent { state: State::Revoked, ..agent });
         }
         Outcome::changed(format!("revoked, with {}", count(revoked, "certificate")))
+    }
+
+    /// Revokes again whatever a CRL lists and the store does not. False if no key of `cas` signed it.
+    async fn relearn(&mut self, master: &Master, cas: &[Ca], crl: &Crl) -> Result<bool> {
+        let mut signers = Vec::new();
+        for ca in cas {
+            signers.extend(master.keyring.published(&mut self.tx, ca).await?);
+        }
+        let Some(signer) =
+            signers.iter().find(|signer| signer.certificate().public_key.verify(crl.der()).is_ok())
+        else {
+            return Ok(false);
+        };
+        let key = &signer.keys[0];
+        let known = self.tx.list::<Revoked>(format!("{key}/")).await?;
+        for (serial, at, code) in
+            crl.entries()?.into_iter().filter(|(serial, ..)| !known.contains_key(serial.as_str()))
+        {
+            let reason = Reason::from_code(code);
+            match self.tx.get::<Issued>(&serial).await? {
+                Some(Issued { revoked: Some(_), .. }) => {}
+                Some(issued) => self.certificate(issued, at, reason)?,
+                None => {
+                    Event::new("cert.revoked", &serial).with("reason", reason).log(&mut self.tx);
+                    Revoked { serial, not_after: signer.certificate().not_after, at, reason }
+                        .add(&mut self.tx, key);
+                    self.cas.insert(signer.ca.clone());
+                }
+            }
+        }
+        Ok(true)
     }
 
     async fn commit(mut self, master: &Master) -> Result<Option<Outcomes>> {
@@ -126,6 +161,32 @@ pub async fn revoke_certificates(
         }
         if let Some(outcomes) = revoking.commit(master).await? {
             return Ok(outcomes);
+        }
+    }
+}
+
+/// Takes back the revocations that a restore has lost, from a host's copy of `crl/NAME` at
+/// `revision`. The CRLs' signatures vouch for them, so the host is not trusted. True if the
+/// master's entry now says all that the host's does, and is the newer.
+pub async fn relearn(
+    master: &Master,
+    actor: &str,
+    ca: &Handle,
+    revision: u64,
+    crls: &[Crl],
+) -> Result<bool> {
+    loop {
+        let mut revoking = Revoking::begin(master, actor, Reason::Unspecified);
+        let cas = Ca::get(&mut revoking.tx, ca).await?.lineage(&mut revoking.tx).await?;
+        let mut is_covered = true;
+        for crl in crls {
+            is_covered &= revoking.relearn(master, &cas, crl).await?;
+        }
+        if is_covered && mine::get(&master.db, &MineName::crls(ca)).await?.revision <= revision {
+            revoking.cas.insert(ca.clone());
+        }
+        if revoking.commit(master).await?.is_some() {
+            return Ok(is_covered);
         }
     }
 }

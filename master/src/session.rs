@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use certmine_common::material::Material;
+use certmine_common::mine::MineName;
 use certmine_common::name::Handle;
 use certmine_common::serial::Serial;
 use certmine_common::time::Timestamp;
@@ -18,6 +20,7 @@ use crate::error::Result;
 use crate::hub::{Hub, Interest, Subscription};
 use crate::issuance::inventory::{self, Issued};
 use crate::mine::Entry;
+use crate::revocation;
 
 /// The most content in one message, so that a large entry costs each stream little memory.
 const PIECE: usize = 32 * 1024;
@@ -33,6 +36,8 @@ pub struct Session {
     serials: Vec<Serial>,
     /// What the agent has, or will once it has read what was sent.
     revisions: BTreeMap<String, u64>,
+    /// CRLs that the agent has handed back after a restore, and whether ours may now replace them.
+    handed_back: BTreeMap<MineName, bool>,
     /// The rest of the one update that is being sent.
     outbox: VecDeque<Update>,
     note_seen_at: Instant,
@@ -48,6 +53,7 @@ impl Session {
             interest: Arc::default(),
             serials: Vec::new(),
             revisions: BTreeMap::new(),
+            handed_back: BTreeMap::new(),
             outbox: VecDeque::new(),
             note_seen_at: Instant::now(),
         })
@@ -81,6 +87,9 @@ impl Session {
         let has_interest = request.interest.is_some();
         if let Some(interest) = request.interest {
             self.set_interest(interest)?;
+        }
+        for held in request.held {
+            self.take_back(held).await?;
         }
         if let Some(report) = request.report {
             record(&self.master, &self.peer, report).await?;
@@ -119,13 +128,41 @@ impl Session {
         Ok(())
     }
 
+    /// The entries of CRLs of which the agent has a revision that a restore has lost.
+    fn wanted(&self) -> impl Iterator<Item = (MineName, Handle, u64)> {
+        self.hub.entries(&self.interest.patterns).into_iter().filter_map(|(name, entry)| {
+            let revision = *self.revisions.get(name.as_str())?;
+            let is_lost =
+                entry.lost.as_ref()?.contains(&revision) && !self.handed_back.contains_key(&name);
+            let ca = name.as_str().strip_prefix("crl/").filter(|_| is_lost)?.parse().ok()?;
+            Some((name, ca, revision))
+        })
+    }
+
+    async fn take_back(&mut self, held: MineEntry) -> Result<()> {
+        let Some((name, ca, revision)) =
+            self.wanted().find(|(name, ..)| name.as_str() == held.name)
+        else {
+            return Ok(());
+        };
+        let crls = Material::read(&held.content)?.crls;
+        let is_covered =
+            revocation::relearn(&self.master, &self.peer.actor, &ca, revision, &crls).await?;
+        self.handed_back.insert(name, is_covered);
+        Ok(())
+    }
+
     /// Fails, and so ends the stream, once the agent is no longer accepted.
     async fn orders(&self) -> Result<Orders> {
         let mut tx = self.master.db.begin(&self.peer.actor);
         let agent = self.peer.agent(&mut tx).await?;
-        let mut orders = Orders::default();
+        let mut orders = Orders {
+            wanted: self.wanted().map(|(name, ..)| name.to_string()).collect(),
+            ..Orders::default()
+        };
         for serial in &self.serials {
             let issued = tx.db.get::<Issued>(serial).await?;
+            orders.unknown.extend(issued.is_none().then(|| serial.to_string()));
             match issued
                 .filter(|issued| issued.owner.as_ref().is_some_and(|owner| owner.agent == agent.id))
             {
@@ -145,7 +182,11 @@ impl Session {
     fn send(&mut self, last: Update) {
         let (mut entries, mut size) = (Vec::new(), 0);
         for entry in self.hub.entries(&self.interest.patterns).values() {
-            if self.revisions.get(entry.name.as_str()).is_some_and(|has| *has >= entry.revision) {
+            let may_replace = |has| {
+                has < entry.revision
+                    && (!entry.is_behind(has) || self.handed_back.get(&entry.name) == Some(&true))
+            };
+            if self.revisions.get(entry.name.as_str()).is_some_and(|has| !may_replace(*has)) {
                 continue;
             }
             self.revisions.insert(entry.name.to_string(), entry.revision);

@@ -10,6 +10,7 @@ use certmine_proto::{Attention, Status};
 use crate::agents::reports::{self, Host, Hosts};
 use crate::agents::{Agent, LastSeen, State};
 use crate::authority::Ca;
+use crate::backup;
 use crate::context::Master;
 use crate::error::Result;
 use crate::groups::Group;
@@ -28,12 +29,14 @@ enum Kind {
     CaExpiring,
     DeploymentFailed,
     GroupHalted,
+    MineDiffers,
     PolicyWithoutCa,
     AgentSilent,
     AgentConflict,
     RequestPending,
     AgentPending,
     Rotation,
+    BackupOutdated,
 }
 
 impl std::fmt::Display for Kind {
@@ -59,7 +62,9 @@ pub async fn status(master: &Master, hub: &Hub) -> Result<Status> {
     let mut review = Review { master, hub, now: Timestamp::now(), status, found: Vec::new() };
     let agents = master.db.list("").await?;
     review.agents(&agents).await?;
-    review.hosts(&Host::among(&master.db, agents).await?).await?;
+    let hosts = Host::among(&master.db, agents).await?;
+    review.hosts(&hosts).await?;
+    review.backups(&hosts).await?;
     review.unowned_certificates().await?;
     review.requests().await?;
     review.cas().await?;
@@ -250,6 +255,25 @@ impl Review<'_> {
             self.note(Kind::Rotation, ca, message);
         }
         self.status.cas = cas.into_keys().collect();
+        Ok(())
+    }
+
+    async fn backups(&mut self, hosts: &Hosts) -> Result<()> {
+        for (name, ids) in backup::differences::find(&self.master.db, hosts).await? {
+            let message = format!(
+                "{}, such as {}, kept a version that the restore has lost; put it again, or `certmine mine settle {name}` for the master's",
+                count(ids.len(), "host"),
+                ids[0]
+            );
+            self.note(Kind::MineDiffers, name, message);
+        }
+        for ca in backup::unsaved_cas(&self.master.db).await? {
+            self.note(
+                Kind::BackupOutdated,
+                ca,
+                "the CA has a key that is in no backup; run `certmine backup`".into(),
+            );
+        }
         Ok(())
     }
 

@@ -13,6 +13,7 @@
 #![cfg(test)]
 
 mod approval;
+mod backup;
 mod boundaries;
 mod certificates;
 mod daemon;

@@ -80,7 +80,9 @@ impl Client {
         let patterns = patterns.iter().chain(&["ca/fleet"]).map(|name| name.to_string()).collect();
         let interest = Some(Interest { patterns, ..Interest::default() });
         let (requests, mut queue) = mpsc::unbounded_channel();
-        requests.send(SyncRequest { id: 1, interest, report: None }).expect("the queue is open");
+        requests
+            .send(SyncRequest { id: 1, interest, ..Default::default() })
+            .expect("the queue is open");
         let outgoing = stream::poll_fn(move |context| queue.poll_recv(context));
         let updates = block_on(AgentsClient::new(self.0.clone()).sync(outgoing))?.into_inner();
         Ok(Stream { updates, _requests: requests })

@@ -9,8 +9,8 @@ use certmine_common::name::Handle;
 use certmine_common::time::{Span, Timestamp};
 use certmine_proto::agents_client::AgentsClient;
 use certmine_proto::{
-    Interest, MineEntry, Orders, Report, SignReply, SignRequest, SyncRequest, TurnReply,
-    TurnRequest, TurnResult, Update,
+    AdoptRequest, Interest, MineEntry, Orders, Report, SignReply, SignRequest, SyncRequest,
+    TurnReply, TurnRequest, TurnResult, Update,
 };
 use futures_util::{FutureExt, stream};
 use tokio::sync::mpsc;
@@ -53,8 +53,11 @@ impl Session {
         let mut client = AgentsClient::new(channel);
         let (requests, mut queue) = mpsc::channel(2);
         let asked_at = Timestamp::now();
-        send(&requests, SyncRequest { id: 1, interest: Some(interest.clone()), report: None })
-            .await?;
+        send(
+            &requests,
+            SyncRequest { id: 1, interest: Some(interest.clone()), ..Default::default() },
+        )
+        .await?;
         let call = client.sync(stream::poll_fn(move |context| queue.poll_recv(context)));
         let updates = within(CALL_TIMEOUT, call).await?.into_inner();
         let mut session = Self {
@@ -107,19 +110,19 @@ impl Session {
 
     pub(crate) async fn subscribe(&mut self, interest: Interest) -> Result<(), Status> {
         self.interest = interest.clone();
-        self.exchange(Some(interest), None).await
+        self.exchange(SyncRequest { interest: Some(interest), ..Default::default() }).await
     }
 
     /// Gets the master's latest state and its time.
     pub(crate) async fn refresh(&mut self) -> Result<(), Status> {
-        self.exchange(None, None).await
+        self.exchange(SyncRequest::default()).await
     }
 
     /// Sends a report that differs from the last, without waiting for an answer.
     pub(crate) async fn report(&mut self, report: Report) -> Result<(), Status> {
         if self.reported.as_ref() != Some(&report) {
             self.reported = Some(report.clone());
-            send(&self.requests, SyncRequest { id: 0, interest: None, report: Some(report) })
+            send(&self.requests, SyncRequest { report: Some(report), ..Default::default() })
                 .await?;
         }
         Ok(())
@@ -127,7 +130,16 @@ impl Session {
 
     /// Returns once the master has stored the report.
     pub(crate) async fn report_and_wait(&mut self, report: Report) -> Result<(), Status> {
-        self.exchange(None, Some(report)).await
+        self.exchange(SyncRequest { report: Some(report), ..Default::default() }).await
+    }
+
+    /// Gives a restored master the entries that it has asked for, and gets its latest state.
+    pub(crate) async fn hand_back(&mut self, held: Vec<MineEntry>) -> Result<(), Status> {
+        self.exchange(SyncRequest { held, ..Default::default() }).await
+    }
+
+    pub(crate) async fn adopt(&mut self, request: AdoptRequest) -> Result<SignReply, Status> {
+        within(CALL_TIMEOUT, self.client.adopt(request)).await.map(Response::into_inner)
     }
 
     pub(crate) fn sign(
@@ -153,14 +165,10 @@ impl Session {
         within(CALL_TIMEOUT, call).await.map(drop)
     }
 
-    async fn exchange(
-        &mut self,
-        interest: Option<Interest>,
-        report: Option<Report>,
-    ) -> Result<(), Status> {
+    async fn exchange(&mut self, request: SyncRequest) -> Result<(), Status> {
         self.last_id += 1;
         let asked_at = Timestamp::now();
-        send(&self.requests, SyncRequest { id: self.last_id, interest, report }).await?;
+        send(&self.requests, SyncRequest { id: self.last_id, ..request }).await?;
         self.answer(asked_at).await
     }
 

@@ -42,6 +42,9 @@ impl Pass<'_> {
             self.link.check(result);
             self.store_news()?;
         }
+        let result = self.remind(items).await;
+        self.link.check(result);
+        self.store_news()?;
         let Some(session) = &self.link.session else { return Ok(()) };
         // A master restored from a backup may have forgotten a revocation. This host does not.
         let heard = session.orders.revoked.iter().filter_map(|serial| serial.parse().ok());

@@ -6,6 +6,7 @@ mod interest;
 mod issue;
 mod outcome;
 mod plan;
+mod remind;
 mod render;
 mod report;
 mod sources;

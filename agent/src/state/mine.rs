@@ -112,6 +112,13 @@ impl Mine {
             .filter_map(|(name, entry)| pattern.matches(name).then_some(entry))
     }
 
+    pub(crate) fn pem(&self, name: &str) -> Option<&str> {
+        match &self.entries.get(name)?.content {
+            Content::Pem(pem) => Some(pem),
+            Content::Deleted | Content::Refused(_) => None,
+        }
+    }
+
     pub(crate) fn revisions(&self) -> BTreeMap<String, u64> {
         self.entries.values().map(|entry| (entry.name.to_string(), entry.revision)).collect()
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use certmine_common::certificate::Certificate;
 use certmine_common::csr;
 use certmine_common::fingerprint::Fingerprint;
 use certmine_common::mine::MineName;
@@ -19,8 +20,8 @@ use tonic::{Request, Streaming};
 
 use super::access::Called;
 use super::{Api, Reply, Stream, parse, reply, stream};
-use crate::agents::State;
 use crate::agents::enrol::{self, Answer};
+use crate::agents::{Peer, State};
 use crate::error::Error;
 use crate::groups::{self, Turn};
 use crate::issuance::inventory::Owner;
@@ -79,36 +80,16 @@ impl Agents for Api {
 
     async fn sign(&self, request: Request<SignRequest>) -> Reply<SignReply> {
         let (peer, request) = request.by_agent()?;
-        let ask = Ask {
-            owner: Owner { agent: peer.id.clone(), declaration: parse(&request.declaration)? },
-            policy: parse(&request.policy)?,
-            csr: csr::verify(&request.csr).map_err(Error::from)?,
-            attempt: Fingerprint::of_parts([
-                request.policy.as_bytes(),
-                &request.csr,
-                &request.nonce,
-            ]),
-            address: peer.address,
-        };
-        let outcome =
-            match issuance::answer(&self.master, &peer, &ask, Timestamp(request.must_outlast))
-                .await?
-            {
-                issuance::Answer::Issued(issued, signer) => Outcome::Issued(proto::Issued {
-                    chain: [issued.der]
-                        .into_iter()
-                        .chain(
-                            signer.intermediates().iter().map(|above| above.der().to_vec().into()),
-                        )
-                        .collect(),
-                    ca: issued.ca.to_string(),
-                    issued_at: issued.issued_at.0,
-                    revoked: issued.revoked.is_some(),
-                }),
-                issuance::Answer::Pending(id) => Outcome::Pending(id),
-                issuance::Answer::Refused(reason) => Outcome::Refused(reason),
-            };
-        reply(SignReply { outcome: Some(outcome) })
+        let ask = ask(&peer, &request.declaration, &request.policy, &request.csr, &request.nonce)?;
+        reply(issuance::answer(&self.master, &peer, &ask, Timestamp(request.must_outlast)).await?)
+    }
+
+    async fn adopt(&self, request: Request<proto::AdoptRequest>) -> Reply<SignReply> {
+        let (peer, request) = request.by_agent()?;
+        let ask =
+            ask(&peer, &request.declaration, &request.policy, &request.csr, &request.certificate)?;
+        let certificate = Certificate::from_der(request.certificate.into()).map_err(Error::from)?;
+        reply(issuance::adoption::adopt(&self.master, &peer, &ask, &certificate).await?)
     }
 
     async fn take_turn(&self, request: Request<TurnRequest>) -> Reply<TurnReply> {
@@ -146,5 +127,41 @@ impl Agents for Api {
         )
         .await?;
         reply(Empty {})
+    }
+}
+
+fn ask(
+    peer: &Peer,
+    declaration: &str,
+    policy: &str,
+    csr: &[u8],
+    nonce: &[u8],
+) -> Result<Ask, Error> {
+    Ok(Ask {
+        owner: Owner { agent: peer.id.clone(), declaration: parse(declaration)? },
+        policy: parse(policy)?,
+        csr: csr::verify(csr)?,
+        attempt: Fingerprint::of_parts([policy.as_bytes(), csr, nonce]),
+        address: peer.address,
+    })
+}
+
+impl From<issuance::Answer> for SignReply {
+    fn from(answer: issuance::Answer) -> Self {
+        let outcome = match answer {
+            issuance::Answer::Issued(issued, signer) => {
+                let intermediates =
+                    signer.intermediates().iter().map(|above| above.der().to_vec().into());
+                Outcome::Issued(proto::Issued {
+                    chain: [issued.der].into_iter().chain(intermediates).collect(),
+                    ca: issued.ca.to_string(),
+                    issued_at: issued.issued_at.0,
+                    revoked: issued.revoked.is_some(),
+                })
+            }
+            issuance::Answer::Pending(id) => Outcome::Pending(id),
+            issuance::Answer::Refused(reason) => Outcome::Refused(reason),
+        };
+        Self { outcome: Some(outcome) }
     }
 }

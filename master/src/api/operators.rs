@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use certmine_common::material::Material;
+use certmine_common::mine::MineName;
 use certmine_common::name::{AgentId, Handle, Name};
 use certmine_common::serial::Serial;
 use certmine_common::text::quoted;
@@ -17,10 +18,11 @@ use tonic::Request;
 use super::access::Called;
 use super::{Api, Reply, Stream, parse, parse_all, parse_optional, reply, stream, views};
 use crate::agents::decide::{self, Target};
-use crate::agents::reports::Reported;
+use crate::agents::reports::{Host, Reported};
 use crate::agents::{self, Agent, tokens};
 use crate::authority::Ca;
 use crate::authority::create::{self, Draft, Options};
+use crate::backup::{Export, differences};
 use crate::error::{Error, Result, refused};
 use crate::issuance::inventory::Issued;
 use crate::issuance::search::{Filter, Search};
@@ -35,6 +37,7 @@ use crate::{events, groups, mine, revocation, status, watch};
 impl Operators for Api {
     type WaitStream = Stream<proto::Progress>;
     type ListCertificatesStream = Stream<proto::CertificateList>;
+    type BackupStream = Stream<proto::BackupPart>;
     type ListEventsStream = Stream<proto::EventList>;
 
     async fn get_status(&self, _: Request<Empty>) -> Reply<proto::Status> {
@@ -396,6 +399,22 @@ impl Operators for Api {
             entry: Some(views::entry(&entry)),
             changed,
             warnings: Vec::new(),
+        })
+    }
+
+    async fn settle_entries(&self, request: Request<Names>) -> Reply<Changes> {
+        let (actor, Names { names }) = request.by_operator()?;
+        let (db, names) = (&self.master.db, parse_all::<MineName>(&names)?);
+        let found = differences::find(db, &Host::all(db).await?).await?;
+        for_each_target!(db, &actor, &names, |tx, name| differences::settle(&mut tx, name, &found)
+            .await)
+        .and_then(changes)
+    }
+
+    async fn backup(&self, request: Request<Empty>) -> Reply<Self::BackupStream> {
+        let (actor, _) = request.by_operator()?;
+        stream(Export::begin(&self.master, &actor).await?, |mut export| async move {
+            Ok(export.next().await?.map(|part| (part, export)))
         })
     }
 

@@ -33,6 +33,11 @@ pub enum Reason {
 }
 
 impl Reason {
+    pub fn from_code(code: u8) -> Self {
+        let mut known = <Self as clap::ValueEnum>::value_variants().iter().copied();
+        known.find(|reason| reason.code() as u8 == code).unwrap_or_default()
+    }
+
     fn code(self) -> rcgen::RevocationReason {
         match self {
             Self::Unspecified => rcgen::RevocationReason::Unspecified,

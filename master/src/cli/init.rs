@@ -50,12 +50,7 @@ impl Init {
         if is_new {
             let text = self.text()?;
             Config::parse(&Sources::from_texts([(text.clone(), path.into())]), path)?;
-            files::write(path, text.as_bytes(), 0o644).with_context(|| {
-                format!(
-                    "cannot write {}; run this as root, or name another file with --config",
-                    path.display()
-                )
-            })?;
+            write_config(path, &text)?;
         }
         let config = Config::load(path)?;
         if !self.agrees_with(&config)? {
@@ -122,4 +117,13 @@ impl Init {
             && self.listen.is_none_or(|listen| Some(listen) == config.listen)
             && state_dir.is_none_or(|dir| dir == config.state_dir))
     }
+}
+
+pub(super) fn write_config(path: &Path, text: &str) -> Result<()> {
+    files::write(path, text.as_bytes(), 0o644).with_context(|| {
+        format!(
+            "cannot write {}; run this as root, or name another file with --config",
+            path.display()
+        )
+    })
 }

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use certmine_common::mine::MineName;
 use certmine_common::program::{Exit, note, print, print_json};
-use certmine_common::text::{count, list};
+use certmine_common::text::{count, list, texts};
 use certmine_common::time::Timestamp;
 use certmine_proto::goal::What;
-use certmine_proto::{Empty, Entry, EntryChange, NewEntry, Progress};
+use certmine_proto::{Empty, Entry, EntryChange, Names, NewEntry, Progress};
 use serde::Serialize;
 
 use super::console::{Console, named, read_input};
@@ -41,6 +41,15 @@ pub(super) enum Command {
         name: MineName,
         #[command(flatten)]
         wait: Wait,
+    },
+    /// After a restore, have hosts give up their newer entries for the master's, or for none
+    #[group(required = true, multiple = false)]
+    Settle {
+        #[arg(value_name = "NAME")]
+        names: Vec<MineName>,
+        /// Every entry that `status` lists
+        #[arg(long)]
+        all: bool,
     },
 }
 
@@ -78,6 +87,26 @@ impl Command {
                 let change =
                     console.master.put_entry(NewEntry { name: name.to_string(), content }).await?;
                 follow(console, change.into_inner(), &wait).await
+            }
+            Self::Settle { names, all } => {
+                let mut names = texts(names);
+                if all {
+                    let attention =
+                        console.master.get_status(Empty {}).await?.into_inner().attention;
+                    names.extend(
+                        attention
+                            .into_iter()
+                            .filter(|item| item.kind == "mine_differs")
+                            .map(|item| item.subject),
+                    );
+                    console.confirm(
+                        "take the hosts back to the backup's version of",
+                        "name",
+                        names.iter().cloned(),
+                    )?;
+                }
+                let changes = console.master.settle_entries(Names { names }).await?;
+                console.changes(changes.into_inner())
             }
             Self::Delete { name, wait } => {
                 let change = console.master.delete_entry(named(name)).await?;

@@ -1,6 +1,7 @@
 //! The `certmine` command.
 
 mod agent;
+mod backup;
 mod ca;
 mod cert;
 mod console;
@@ -70,6 +71,9 @@ enum Command {
     /// Validate the configuration
     #[command(after_help = "Example:\n  certmine check && systemctl reload certmine")]
     Check,
+    /// Make a master from a backup; it never overwrites one
+    #[command(after_help = backup::EXAMPLES)]
+    Restore(backup::Archive),
     #[command(flatten)]
     Remote(Remote),
 }
@@ -101,6 +105,9 @@ enum Remote {
     /// Show whose turn it is to reload, and resume a halted group
     #[command(subcommand, after_help = group::EXAMPLES)]
     Group(group::Command),
+    /// Write all of the master's state to an encrypted file
+    #[command(after_help = backup::EXAMPLES)]
+    Backup(backup::Archive),
     /// Print the audit log
     #[command(after_help = events::EXAMPLES)]
     Events(events::Events),
@@ -142,6 +149,7 @@ impl Cli {
                 log.start(self.json);
                 crate::server::serve(&self.config).await?;
             }
+            Command::Restore(archive) => archive.restore(&self.config, self.json).await?,
             Command::Pin => {
                 let pin = StateDir(&config::state_dir(&self.config)?)
                     .pin()?
@@ -182,6 +190,7 @@ impl Remote {
             Self::Ca(command) => command.run(console).await,
             Self::Mine(command) => command.run(console).await,
             Self::Group(command) => command.run(console).await,
+            Self::Backup(archive) => archive.backup(console).await,
             Self::Events(command) => command.run(console).await,
         }
     }

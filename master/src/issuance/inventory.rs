@@ -4,9 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use bytes::Bytes;
+use certmine_common::certificate::Certificate;
 use certmine_common::fingerprint::Fingerprint;
 use certmine_common::name::{AgentId, Handle};
 use certmine_common::serial::Serial;
+use certmine_common::text::texts;
 use certmine_common::time::Timestamp;
 use certmine_proto::{DeclarationReport, Report};
 use serde::{Deserialize, Serialize};
@@ -14,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::agents::reports::{self, Host};
 use crate::authority::IssuerId;
 use crate::authority::publish::Reason;
-use crate::authority::sign::{KeyId, serial_prefix};
+use crate::authority::sign::{KeyId, Signer, serial_prefix};
 use crate::error::{Error, Result};
 use crate::selection::Selection;
 use crate::store::{Db, Pages, Record, Txn, end_of};
@@ -112,6 +114,31 @@ impl State {
 }
 
 impl Issued {
+    pub fn new(
+        certificate: &Certificate,
+        signer: &Signer,
+        policy: &Handle,
+        issued_at: Timestamp,
+    ) -> Self {
+        Self {
+            der: certificate.der().to_vec().into(),
+            serial: certificate.serial.clone(),
+            ca: signer.ca.clone(),
+            issuer: signer.id.clone(),
+            keys: signer.keys.clone(),
+            policy: policy.clone(),
+            names: texts(&certificate.names),
+            issued_at,
+            not_after: certificate.not_after,
+            owner: None,
+            previous: None,
+            approval: None,
+            revoked: None,
+            superseded: false,
+            renew: false,
+        }
+    }
+
     pub async fn get(tx: &mut Txn<'_>, serial: &Serial) -> Result<Self> {
         let missing = || {
             format!(

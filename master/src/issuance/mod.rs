@@ -1,5 +1,6 @@
 //! From a request to a recorded certificate.
 
+pub mod adoption;
 pub mod approvals;
 pub mod inventory;
 pub mod requests;
@@ -162,23 +163,7 @@ async fn issue(
     let blueprint = Blueprint::leaf(permit, lifetime)?;
     let certificate =
         master.keyring.sign(signer, blueprint, tx.now, config.http_url.as_deref()).await?;
-    Ok(Issued {
-        der: certificate.der().to_vec().into(),
-        serial: certificate.serial.clone(),
-        ca: signer.ca.clone(),
-        issuer: signer.id.clone(),
-        keys: signer.keys.clone(),
-        policy: permit.name().clone(),
-        names: permit.csr().names.iter().map(ToString::to_string).collect(),
-        issued_at: tx.now,
-        not_after: certificate.not_after,
-        owner: None,
-        previous: None,
-        approval: None,
-        revoked: None,
-        superseded: false,
-        renew: false,
-    })
+    Ok(Issued::new(&certificate, signer, permit.name(), tx.now))
 }
 
 /// Records a certificate as the answer to an owner's attempt.

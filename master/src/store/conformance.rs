@@ -16,6 +16,7 @@ pub(super) async fn check(open: impl Fn() -> Arc<dyn Store>) {
     let store = open();
     a_failed_condition_writes_nothing(&*store).await;
     scans_are_ordered_and_bounded(&*store).await;
+    a_snapshot_does_not_change(&*store).await;
     racing_increments_all_count(&store).await;
     let large = Bytes::from_iter((0..3_000_000).map(|n| (n % 251) as u8));
     for size in [3_000_000, 10, 8_000, 1_000_001] {
@@ -59,6 +60,18 @@ async fn scans_are_ordered_and_bounded(store: &dyn Store) {
     for (limit, expected) in [(2, &["s/B", "s/a"][..]), (9, &["s/B", "s/a", "s/d"])] {
         let found = store.scan("s/"..&end_of("s/"), limit).await.unwrap();
         assert_eq!(found.iter().map(|(key, _)| key).collect::<Vec<_>>(), expected);
+    }
+}
+
+async fn a_snapshot_does_not_change(store: &dyn Store) {
+    assert!(store.commit(put("s/e", vec![1; 10_000])).await.unwrap());
+    let before = store.scan(""..&end_of(""), usize::MAX).await.unwrap();
+    let snapshot = store.snapshot().await.unwrap();
+    for value in [Some(vec![2; 20_000].into()), None, Some("new".into())] {
+        let writes = ["s/a", "s/c", "s/e"].map(|key| (key.into(), value.clone())).into();
+        assert!(store.commit(Batch { writes, ..Batch::default() }).await.unwrap());
+        assert_eq!(snapshot.scan(""..&end_of(""), usize::MAX).await.unwrap(), before);
+        assert_eq!(snapshot.scan(""..&end_of(""), 3).await.unwrap(), before[..3]);
     }
 }
 

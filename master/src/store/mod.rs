@@ -27,6 +27,9 @@ pub trait Store: Send + Sync {
     /// The first `limit` entries in `range`, in the order of their keys.
     async fn scan(&self, range: Range<&str>, limit: usize) -> Result<Vec<(String, Bytes)>>;
 
+    /// The store as it is now, for as long as that is held. Writers do not wait for it.
+    async fn snapshot(&self) -> Result<Box<dyn Snapshot>>;
+
     /// Applies all of the batch and returns true once it is on disk, or applies none of it and
     /// returns false because a condition does not hold.
     async fn commit(&self, batch: Batch) -> Result<bool>;
@@ -34,6 +37,12 @@ pub trait Store: Send + Sync {
     /// The number of the last event. It is marked as changed by every commit, with or without
     /// events, before that commit returns. It closes when the store has failed for good.
     fn head(&self) -> watch::Receiver<u64>;
+}
+
+#[tonic::async_trait]
+pub trait Snapshot: Send + Sync {
+    /// As [`Store::scan`].
+    async fn scan(&self, range: Range<&str>, limit: usize) -> Result<Vec<(String, Bytes)>>;
 }
 
 /// `None` stands for an absent key, in a condition and in a write.

@@ -142,6 +142,16 @@ impl Txn<'_> {
         self.batch.events.push(encode(event));
     }
 
+    /// For writes that depend on nothing that was read.
+    pub async fn commit_unconditionally(self) -> Result<()> {
+        Ok(self
+            .db
+            .0
+            .commit(Batch { conditions: Default::default(), ..self.batch })
+            .await
+            .map(drop)?)
+    }
+
     #[must_use = "false means that nothing was written"]
     pub async fn commit(self) -> Result<bool> {
         Ok((self.batch.writes.is_empty() && self.batch.events.is_empty())

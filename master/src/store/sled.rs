@@ -8,17 +8,17 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::{Bound, Range};
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{oneshot, watch};
 
 use super::log::{self, Link};
-use super::{Batch, Store, Values};
+use super::{Batch, Snapshot, Store, Values};
 
 /// A page holds about 16 values.
 const PIECE: usize = 4000;
@@ -43,6 +43,8 @@ struct Tree {
     /// The synced values of the keys that are being written. Readers get these instead, so nobody
     /// is told what a power cut could take back, and nobody waits for a sync.
     synced: RwLock<Values>,
+    /// For each snapshot, the values that have been replaced since it was taken.
+    snapshots: Mutex<Vec<Weak<RwLock<Values>>>>,
 }
 
 impl Sled {
@@ -65,7 +67,7 @@ impl Sled {
         for path in [&dir.join("db"), &dir.join("conf"), dir, &dir.join("..")] {
             File::open(path)?.sync_all()?;
         }
-        let tree = Arc::new(Tree { db, synced: RwLock::default() });
+        let tree = Arc::new(Tree { db, synced: RwLock::default(), snapshots: Mutex::default() });
         let last = tree
             .read(log::HEAD)?
             .map_or(Ok(Link::default()), |head| Link::decode(&head).map(|head| head.0))?;
@@ -110,30 +112,14 @@ impl Store for Sled {
     }
 
     async fn scan(&self, range: Range<&str>, limit: usize) -> Result<Vec<(String, Bytes)>> {
-        if range.is_empty() {
-            return Ok(Vec::new());
-        }
+        self.tree.scan(&self.tree.synced.read(), range, limit)
+    }
+
+    async fn snapshot(&self) -> Result<Box<dyn Snapshot>> {
         let synced = self.tree.synced.read();
-        let older =
-            synced.range::<str, _>((Bound::Included(range.start), Bound::Excluded(range.end)));
-        let mut found: Vec<_> = older
-            .filter_map(|(key, value)| Some((key.clone(), value.clone()?)))
-            .take(limit)
-            .collect();
-        let enough = found.len().saturating_add(limit);
-        for entry in self.tree.db.range(range) {
-            let (key, stored) = entry?;
-            let key = String::from_utf8(key.to_vec())?;
-            if found.len() == enough {
-                break;
-            } else if !synced.contains_key(&key) {
-                let value = self.tree.assemble(&key, &stored)?;
-                found.push((key, value));
-            }
-        }
-        found.sort_by(|a, b| a.0.cmp(&b.0));
-        found.truncate(limit);
-        Ok(found)
+        let older = Arc::new(RwLock::new(synced.clone()));
+        self.tree.snapshots.lock().push(Arc::downgrade(&older));
+        Ok(Box::new(Frozen { tree: self.tree.clone(), older }))
     }
 
     async fn commit(&self, batch: Batch) -> Result<bool> {
@@ -148,7 +134,65 @@ impl Store for Sled {
     }
 }
 
+struct Frozen {
+    tree: Arc<Tree>,
+    older: Arc<RwLock<Values>>,
+}
+
+#[tonic::async_trait]
+impl Snapshot for Frozen {
+    async fn scan(&self, range: Range<&str>, limit: usize) -> Result<Vec<(String, Bytes)>> {
+        self.tree.scan(&self.older.read(), range, limit)
+    }
+}
+
 impl Tree {
+    /// Where `older` has a key, its value stands in for the tree's.
+    fn scan(
+        &self,
+        older: &Values,
+        range: Range<&str>,
+        limit: usize,
+    ) -> Result<Vec<(String, Bytes)>> {
+        if range.is_empty() {
+            return Ok(Vec::new());
+        }
+        let kept =
+            older.range::<str, _>((Bound::Included(range.start), Bound::Excluded(range.end)));
+        let mut found: Vec<_> = kept
+            .filter_map(|(key, value)| Some((key.clone(), value.clone()?)))
+            .take(limit)
+            .collect();
+        let enough = found.len().saturating_add(limit);
+        for entry in self.db.range(range) {
+            let (key, stored) = entry?;
+            let key = String::from_utf8(key.to_vec())?;
+            if found.len() == enough {
+                break;
+            } else if !older.contains_key(&key) {
+                let value = self.assemble(&key, &stored)?;
+                found.push((key, value));
+            }
+        }
+        found.sort_by(|a, b| a.0.cmp(&b.0));
+        found.truncate(limit);
+        Ok(found)
+    }
+
+    /// Keeps the values that are about to be replaced for everyone who must still see them.
+    fn set_aside(&self, old: Values) {
+        let mut synced = self.synced.write();
+        self.snapshots.lock().retain(|snapshot| {
+            let Some(snapshot) = snapshot.upgrade() else { return false };
+            let mut older = snapshot.write();
+            for (key, value) in &old {
+                older.entry(key.clone()).or_insert_with(|| value.clone());
+            }
+            true
+        });
+        *synced = old;
+    }
+
     fn read(&self, key: &str) -> Result<Option<Bytes>> {
         self.db.get(key)?.map(|stored| self.assemble(key, &stored)).transpose()
     }
@@ -243,7 +287,7 @@ impl Writer {
             }
             synced.insert(key.clone(), old);
         }
-        *self.tree.synced.write() = synced;
+        self.tree.set_aside(synced);
         self.tree.db.apply_batch(batch)?;
         self.tree.db.flush()?;
         self.file.sync_data()?;
