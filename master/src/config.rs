@@ -29,6 +29,7 @@ struct File {
     identity_lifetime: Option<Span>,
     crl_lifetime: Option<Span>,
     silent_after: Option<Span>,
+    reload_grace: Option<Span>,
     #[serde(default)]
     policy: Tables<Handle, Policy>,
     #[serde(default)]
@@ -48,6 +49,8 @@ pub struct Config {
     pub crl_lifetime: Span,
     /// How long an agent may be away before `status` says so.
     pub silent_after: Span,
+    /// How long a service may take to act on a reload whose command has returned.
+    pub reload_grace: Span,
     pub policies: BTreeMap<Handle, Policy>,
     pub groups: BTreeMap<Handle, Rule>,
     /// The text of all this, for backups.
@@ -99,6 +102,7 @@ impl Config {
             identity_lifetime: file.identity_lifetime.unwrap_or(Span::days(7)),
             crl_lifetime: file.crl_lifetime.unwrap_or(Span::days(7)),
             silent_after: file.silent_after.unwrap_or(Span::hours(1)),
+            reload_grace: file.reload_grace.unwrap_or(Span(5)),
             policies: file
                 .policy
                 .into_iter()

@@ -162,7 +162,9 @@ async fn start(dir: &std::path::Path) -> Master {
 
 /// The master's own step. Returns the rotation, if it is still under way.
 async fn drive(master: &Master, ca: &Handle) -> Option<Rotation> {
-    let standing = driver::advance(master, ca).await.unwrap()?;
+    // These hosts' reloads take no time.
+    let rested = driver::advance(master, ca, None).await.unwrap()?.rotation;
+    let standing = driver::advance(master, ca, Some(&rested)).await.unwrap()?;
     driver::give_orders(master, &standing.rotation, &standing.survey.orders).await.unwrap();
     Some(standing.rotation)
 }

@@ -114,7 +114,8 @@ fn a_clock_too_wrong_for_a_connection_is_named() {
 
 #[test]
 fn a_renewal_that_would_gain_no_time_is_put_off_until_the_ca_is_rotated() {
-    let master = Master::start_with("[policy.old]\nca = 'old'\nnames = ['{id}']");
+    let master =
+        Master::start_with("reload_grace = '1s'\n[policy.old]\nca = 'old'\nnames = ['{id}']");
     master.run("ca create old --lifetime 10d").succeeds();
     let host = master.enrol("web1.example.com");
     host.apply(&web("policy = 'old'")).succeeds();

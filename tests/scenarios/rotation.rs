@@ -6,7 +6,10 @@ use serde_json::json;
 use crate::declarations::{CLIENTS, WEB, web};
 use crate::revocation::check_crls;
 
-const SUB: &str = "[policy.sub]\nca = 'sub'\nnames = ['{id}']";
+/// These hosts' reloads take no time.
+fn prompt_master() -> Master {
+    Master::start_with("reload_grace = '1s'\n[policy.sub]\nca = 'sub'\nnames = ['{id}']")
+}
 
 /// Whether the host's certificate chains to this root.
 fn is_under(host: &Host, root: &str) -> bool {
@@ -25,14 +28,14 @@ fn assert_rotated(master: &Master, hosts: &[Host], old: &str) {
 }
 
 fn fleet_under_an_intermediate() -> Fleet<1> {
-    let master = Master::start_with(SUB);
+    let master = prompt_master();
     master.run("ca create sub --parent main").succeeds();
     Fleet::around(master, &web("policy = 'sub'"))
 }
 
 #[test]
 fn a_host_that_is_off_blocks_the_rotation_by_name_until_it_returns() {
-    let Fleet { master, hosts } = &Fleet::start(WEB);
+    let Fleet { master, hosts } = &Fleet::around(prompt_master(), WEB);
     let ([on, off], old) = (hosts, master.mine("ca/main"));
     off.stop();
     master.run("ca rotate main --auto-continue").exits(3).says(&off.name);
@@ -49,7 +52,7 @@ fn a_host_that_is_off_blocks_the_rotation_by_name_until_it_returns() {
 
 #[test]
 fn it_resumes_after_a_crash_in_each_phase_and_waits_for_the_operator() {
-    let master = Master::start();
+    let master = prompt_master();
     let (host, old) = (master.enrol("web1.example.com"), master.mine("ca/main"));
     host.apply(WEB).succeeds();
     let crash_in = |phase| {
@@ -79,7 +82,7 @@ fn it_resumes_after_a_crash_in_each_phase_and_waits_for_the_operator() {
 
 #[test]
 fn a_host_whose_reload_fails_blocks_the_rotation_with_its_error() {
-    let master = Master::start();
+    let master = prompt_master();
     let host = master.enrol("web1.example.com");
     let reload = "reload = ['test', '!', '-e', '$DIR/broken']";
     host.apply(&(crate::declarations::bundle("roots", &["mine:ca/*"]) + reload)).succeeds();
@@ -96,7 +99,7 @@ fn a_host_whose_reload_fails_blocks_the_rotation_with_its_error() {
 
 #[test]
 fn a_dry_run_lists_hosts_files_and_reloads_and_changes_nothing() {
-    let master = Master::start();
+    let master = prompt_master();
     let hosts = [("web1", WEB), ("web2", CLIENTS), ("web3", "")].map(|(name, declarations)| {
         let host = master.enrol(&format!("{name}.example.com"));
         host.apply(declarations).succeeds();
@@ -116,13 +119,16 @@ fn a_dry_run_lists_hosts_files_and_reloads_and_changes_nothing() {
 
 #[test]
 fn certificates_from_cert_sign_hold_up_retirement_until_revoked_or_waived_on_the_record() {
-    let master = Master::start();
+    let master = prompt_master();
     master.make_csr("printer", "-subj /CN=printer.example.com");
     let [first, second] = [(); 2].map(|()| {
         master.write("printer.crt", master.run("cert sign printer.csr").text());
         master.serial("printer.crt")
     });
-    master.run("ca rotate main --auto-continue").exits(3).says(&first).says(&second);
+    master.run("ca rotate main --auto-continue").exits(3);
+    let mut both = [&*first, &*second];
+    both.sort();
+    master.wait_for_rotation("main", "reissue", &both);
     master.run(&format!("cert revoke {first}")).succeeds();
     master.wait_for_rotation("main", "reissue", &[&second]);
     master.run("ca rotate main --status --skip nobody.example.com").fails().says("nobody");
@@ -133,7 +139,7 @@ fn certificates_from_cert_sign_hold_up_retirement_until_revoked_or_waived_on_the
 
 #[test]
 fn a_waived_host_catches_up_when_it_returns() {
-    let master = Master::start();
+    let master = prompt_master();
     let (host, old) = (master.enrol("web1.example.com"), master.mine("ca/main"));
     host.apply(WEB).succeeds();
     master.run("ca rotate main --auto-continue --skip web1.example.com --wait").succeeds();
@@ -143,7 +149,7 @@ fn a_waived_host_catches_up_when_it_returns() {
 
 #[test]
 fn an_abort_goes_back_to_the_old_root_from_publish_and_from_reissue() {
-    let Fleet { master, hosts: [host] } = &Fleet::start(WEB);
+    let Fleet { master, hosts: [host] } = &Fleet::around(prompt_master(), WEB);
     let old = master.mine("ca/main");
     master.run("ca rotate main --wait").exits(3);
     master.run("ca rotate main --abort --wait").succeeds();
@@ -161,7 +167,7 @@ fn an_abort_goes_back_to_the_old_root_from_publish_and_from_reissue() {
 
 #[test]
 fn a_compromised_key_is_withdrawn_without_waiting_for_anyone() {
-    let Fleet { master, hosts } = &Fleet::start(WEB);
+    let Fleet { master, hosts } = &Fleet::around(prompt_master(), WEB);
     let ([on, off], old) = (hosts, master.mine("ca/main"));
     off.stop();
     assert!(!master.run("ca rotate main --compromised").says("--yes").succeeded());

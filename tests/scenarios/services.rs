@@ -1,6 +1,10 @@
 //! Real services under a steady stream of new mTLS connections, none of which may fail.
 
-use certmine_tests::{Master, Service, Software, Traffic, certificates};
+use std::thread;
+use std::time::Duration;
+
+use certmine_tests::{Master, Service, Software, Traffic, certificates, wait_until};
+use nix::sys::signal::Signal;
 
 #[test]
 fn renewals_and_a_root_rotation_fail_no_handshake() {
@@ -26,7 +30,7 @@ fn renewals_and_a_root_rotation_fail_no_handshake() {
             let new = service.host.serial("ssl/web.crt");
             assert_ne!(new, old);
             master.wait_for_state(&new, "served");
-            certmine_tests::wait_until("OpenSSL sees it too", || service.served() == new);
+            wait_until("OpenSSL sees it too", || service.served() == new);
         }
     }
     traffic.flows();
@@ -34,4 +38,24 @@ fn renewals_and_a_root_rotation_fail_no_handshake() {
     assert!(certificates(&new_root).len() == 1 && new_root != old_root);
     assert!(hosts.iter().all(|host| host.read("ssl/ca.crt") == new_root));
     master.run("events").never_says("deployment.failed");
+}
+
+#[test]
+fn a_service_that_is_slow_to_act_on_its_reload_fails_no_handshake_in_a_rotation() {
+    let master = Master::start();
+    let [web, app] = &["web.example.com", "app.example.com"].map(|id| master.enrol(id));
+    let mut services = [Service::start(Software::Nginx, web, "")];
+    app.apply(Traffic::DECLARATION).succeeds();
+    app.start();
+    let traffic = Traffic::start(app, &services).flows();
+    master.run("ca rotate main --auto-continue").exits(3);
+    master.wait_for_rotation("main", "publish", &[&web.name]);
+
+    // The reload succeeds, and nginx takes up the new root a second later.
+    services[0].signal(Signal::SIGSTOP);
+    web.run("apply").succeeds();
+    thread::sleep(Duration::from_secs(1));
+    services[0].signal(Signal::SIGCONT);
+    master.wait_for_rotation("main", "reissue", &[&web.name]);
+    traffic.flows();
 }

@@ -1,5 +1,7 @@
 //! Real HAProxy, nginx and PostgreSQL on a host. Each demands a client certificate and checks CRLs.
 
+use nix::sys::signal::Signal;
+
 use crate::{Host, Port, Process, require_root, wait_until};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -158,6 +160,12 @@ impl<'a> Service<'a> {
             assert!(process.is_running(), "{:?} has ended", self.software);
             process.output().contains(ready) && self.port.is_open()
         });
+    }
+
+    /// To the first process only. The workers of nginx and HAProxy go on serving.
+    #[track_caller]
+    pub fn signal(&mut self, signal: Signal) {
+        self.process.as_mut().expect("the service runs").signal(signal);
     }
 
     pub fn stop(&mut self) {

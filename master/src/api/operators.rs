@@ -349,7 +349,7 @@ impl Operators for Api {
             rate: order.rate,
         };
         rotation::command(&self.master, &actor, &ca, &command).await?;
-        reply(self.rotation_view(&ca, driver::advance(&self.master, &ca).await?))
+        reply(self.rotation_view(&ca, driver::advance(&self.master, &ca, None).await?))
     }
 
     async fn plan_rotation(&self, request: Request<Named>) -> Reply<proto::RotationPlan> {

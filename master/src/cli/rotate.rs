@@ -158,6 +158,8 @@ fn describe(
             "Waiting for:\n{}\nIt goes on by itself. `--status` looks again, and `--skip ID` waives one.",
             wait::waiters(waiting)
         );
+    } else {
+        text += "It goes on by itself in a moment. `--status` looks again.";
     }
     text
 }

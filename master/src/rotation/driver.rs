@@ -28,6 +28,14 @@ pub struct Standing {
     pub step: Step,
 }
 
+impl Standing {
+    /// A reload command may only send a signal, so a host can report before its service has acted.
+    /// The fleet CA has no services, and a compromised key waits for none.
+    fn needs_grace(&self) -> bool {
+        !self.rotation.ca.is_fleet() && !self.rotation.compromised
+    }
+}
+
 pub async fn look(db: &Db, rotation: Rotation) -> Result<Standing> {
     let now = Timestamp::now();
     let is_reissue = rotation.phase == Phase::Reissue && !rotation.ca.is_fleet();
@@ -48,13 +56,23 @@ pub(super) async fn under(db: &Db, key: &KeyId, now: Timestamp) -> Result<Vec<Is
 }
 
 /// Takes every step that the evidence allows. `None` means that no rotation is under way any more.
-pub async fn advance(master: &Master, ca: &Handle) -> Result<Option<Standing>> {
+///
+/// It stops before a step that has to wait for the services, unless `rested` is the rotation as it
+/// stood when that wait began.
+pub async fn advance(
+    master: &Master,
+    ca: &Handle,
+    rested: Option<&Rotation>,
+) -> Result<Option<Standing>> {
     loop {
         let mut tx = master.db.begin(MASTER);
         let Some(rotation) = tx.get::<Rotation>(ca).await? else { return Ok(None) };
         let mut standing = look(&master.db, rotation).await?;
         match standing.step {
             Step::Wait | Step::AskOperator => return Ok(Some(standing)),
+            Step::Enter(_) if standing.needs_grace() && rested != Some(&standing.rotation) => {
+                return Ok(Some(standing));
+            }
             Step::Enter(phase) => {
                 effects::enter(&mut tx, master, &mut standing.rotation, phase).await?
             }
@@ -70,9 +88,14 @@ pub async fn advance(master: &Master, ca: &Handle) -> Result<Option<Standing>> {
 
 /// Runs a rotation to its end.
 pub async fn drive(master: &Master, ca: &Handle) -> Result<()> {
-    let mut changes = Changes::new(&master.db);
-    while let Some(Standing { rotation, survey, .. }) = advance(master, ca).await? {
-        if survey.orders.is_empty() {
+    let (mut changes, mut rested) = (Changes::new(&master.db), None);
+    while let Some(Standing { rotation, survey, step }) =
+        advance(master, ca, rested.take().as_ref()).await?
+    {
+        if let Step::Enter(_) = step {
+            tokio::time::sleep(Duration::from_secs(master.config().reload_grace.0)).await;
+            (changes, rested) = (Changes::new(&master.db), Some(rotation));
+        } else if survey.orders.is_empty() {
             changes.next().await;
         } else {
             give_orders(master, &rotation, &survey.orders).await?;
