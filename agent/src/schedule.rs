@@ -28,10 +28,14 @@ impl Life {
         self.issued_at + Span((self.length * 2 / 3 - early).max(1))
     }
 
-    /// The start of the last sixth, from which a replacement waits for nobody.
     pub(crate) fn urgent_at(self) -> Timestamp {
-        self.issued_at + Span(self.length * 5 / 6)
+        last_sixth(self.issued_at, self.issued_at + Span(self.length))
     }
+}
+
+/// From when the replacement of a certificate or a CRL waits for nobody.
+pub(crate) fn last_sixth(start: Timestamp, end: Timestamp) -> Timestamp {
+    start + Span(end.since(start).0 * 5 / 6)
 }
 
 /// A pause that doubles with each failure.

@@ -3,6 +3,7 @@
 use certmine_tests::{Fleet, Host, Master, Service, Software, wait_until};
 use serde_json::Value;
 
+use crate::declarations::bundle;
 use crate::deployment::IMPATIENT;
 
 const GROUP: &str = "[group.lb]\nagents = ['web*.example.com']";
@@ -134,4 +135,19 @@ fn a_host_that_the_group_does_not_admit_gets_no_turn_and_cannot_halt_it() {
     host.write("reload", "exit 1");
     host.apply(MEMBER).fails().says("does not admit db1.example.com");
     assert_eq!(group(&master)["state"], "idle");
+}
+
+#[test]
+fn a_crl_about_to_expire_goes_ahead_in_a_halted_group() {
+    let (master, [_, other]) = halted();
+    other.apply(&bundle("crl", &["mine:crl/main"])).succeeds();
+    other.configure(&(bundle("crl", &["mine:crl/main"]) + "reload_group = 'lb'"));
+    for (day, code) in [("+3d", 3), ("+6d", 0)] {
+        master.stop();
+        master.set_clock(day);
+        other.set_clock(day);
+        master.serve();
+        other.run("apply").exits(code);
+    }
+    assert_eq!(other.read("ssl/crl.pem"), master.mine("crl/main"));
 }

@@ -91,9 +91,9 @@ pub(super) fn is_broken(record: &Record, target: &Target) -> bool {
     target.changes.iter().any(is_missing) || (was_begun && !target.changes.is_empty())
 }
 
-/// From when the replacement of `record`'s certificates waits for no turn.
+/// From when the replacement of `record`'s certificates or CRLs waits for no turn.
 pub(super) fn urgent_at(record: &Record, target: &Target) -> Option<Timestamp> {
-    record.settled.urgent_at.filter(|_| !record.settled.serials.is_subset(&target.snapshot.serials))
+    record.settled.urgent_at.difference(&target.snapshot.urgent_at).next().copied()
 }
 
 #[cfg(test)]
@@ -115,7 +115,7 @@ mod tests {
             files: [("/a".into(), file.mark())].into(),
             serials: [serial.parse().unwrap()].into(),
             valid_until: Some(Timestamp(200)),
-            urgent_at: Some(Timestamp(180)),
+            urgent_at: [Timestamp(179 + serial.parse::<i64>().unwrap())].into(),
             ..Snapshot::default()
         };
         let changes = is_change.then(|| ("/a".into(), Some(file))).into_iter().collect();
@@ -173,7 +173,7 @@ mod tests {
     }
 
     #[test]
-    fn only_replacing_a_certificate_is_urgent() {
+    fn only_replacing_what_runs_out_is_urgent() {
         assert_eq!(urgent_at(&settled("01"), &target("02", true)), Some(Timestamp(180)));
         assert_eq!(urgent_at(&settled("01"), &target("01", true)), None);
     }

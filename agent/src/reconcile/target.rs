@@ -18,6 +18,7 @@ use super::plan::Known;
 use super::sources::{Blocked, Part, Sources, suspects};
 use super::{Item, render};
 use crate::config::{Account, Output, Ownership, Place, Source};
+use crate::schedule::last_sixth;
 use crate::service::Expected;
 use crate::state::{File, Files, Mark, Snapshot, cannot};
 use crate::trust::Store;
@@ -110,7 +111,7 @@ impl<'a> Planner<'a> {
         let leaf = &credential.leaf;
         snapshot.serials.insert(leaf.serial.clone());
         lower(&mut snapshot.valid_until, leaf.not_after);
-        lower(&mut snapshot.urgent_at, credential.life().urgent_at());
+        snapshot.urgent_at.insert(credential.life().urgent_at());
         snapshot.expected.get_or_insert_with(|| {
             let name =
                 leaf.names.iter().find(|name| matches!(name, Name::Dns(_) | Name::Wildcard(_)));
@@ -256,8 +257,10 @@ fn note_parts(snapshot: &mut Snapshot, parts: &[Rc<Part>]) {
     for part in parts {
         snapshot.patterns.extend(part.pattern.clone());
         snapshot.mine.extend(part.revisions.clone());
-        for end in part.material.crls.iter().filter_map(|crl| crl.next_update) {
+        for crl in &part.material.crls {
+            let Some(end) = crl.next_update else { continue };
             lower(&mut snapshot.valid_until, end);
+            snapshot.urgent_at.insert(last_sixth(crl.this_update, end));
         }
     }
 }

@@ -145,7 +145,8 @@ pub(crate) struct Snapshot {
     pub(crate) expected: Option<Expected>,
     /// When the first of its own certificates or of its CRLs runs out.
     pub(crate) valid_until: Option<Timestamp>,
-    pub(crate) urgent_at: Option<Timestamp>,
+    /// For each of those, from when its replacement waits for no turn.
+    pub(crate) urgent_at: BTreeSet<Timestamp>,
 }
 
 /// Enough to recognise a file.
