@@ -47,7 +47,7 @@ fn rhel(host: &Host) -> Namespace {
         "mkdir -p /etc/pki/ca-trust/source/anchors /etc/pki/ca-trust/extracted/pem /etc/pkcs11/modules
          echo 'x-init-reserved: paths=/etc/pki/ca-trust/source' > /etc/pkcs11/modules/p11-kit-trust.module
          install update-ca-trust /usr/local/sbin
-         PATH=/usr/local/sbin:$PATH update-ca-trust extract",
+         update-ca-trust extract",
     )
 }
 

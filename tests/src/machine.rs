@@ -84,7 +84,10 @@ impl Machine {
         command
             .args(&words[1..])
             .current_dir(self.dir.path())
-            .env("PATH", format!("{}:{inherited}:/usr/sbin:/sbin", binary("").display()))
+            .env(
+                "PATH",
+                format!("{}:{inherited}:/usr/local/sbin:/usr/sbin:/sbin", binary("").display()),
+            )
             .env(self.program.config_variable, self.path(self.program.config));
         Process::spawn(format!("{}$ {title}", self.name), &mut command)
     }
