@@ -5,7 +5,7 @@ use certmine_tests::{Host, Master, Service, Software, wait_until};
 use crate::renewal::timed;
 
 /// For a `verify` that is meant to fail.
-pub(crate) const IMPATIENT: &str = "verify_timeout = '1s'";
+pub(crate) const IMPATIENT: &str = "verify_timeout = '3s'";
 
 fn master_and_host() -> (Master, Host) {
     let master = Master::start();

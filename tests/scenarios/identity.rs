@@ -6,7 +6,7 @@ use crate::declarations::{CLIENTS, WEB};
 
 #[test]
 fn both_ends_renew_their_certificates_without_a_restart() {
-    let master = Master::start_with("identity_lifetime = '6s'");
+    let master = Master::start_with("identity_lifetime = '8s'");
     let Fleet { master, hosts: [host] } = &Fleet::around(master, CLIENTS);
     let identity = || host.snapshot("state");
     let own = || {

@@ -20,7 +20,7 @@ fn not_after(host: &Host) -> Timestamp {
 
 #[test]
 fn a_certificate_of_seconds_is_renewed_again_and_again_with_a_new_key_unless_it_is_reused() {
-    let master = timed("4s");
+    let master = timed("6s");
     let hosts = [("web1", false), ("web2", true)].map(|(name, reuse_key)| {
         let host = master.enrol(&format!("{name}.example.com"));
         host.apply(&web(&format!("policy = 'timed'\nreuse_key = {reuse_key}"))).succeeds();
@@ -75,7 +75,7 @@ fn renewal_times_are_spread_out_and_backdating_does_not_hasten_them() {
 
 #[test]
 fn a_host_that_was_suspended_past_the_end_renews_when_it_wakes() {
-    let Fleet { hosts: [host], .. } = &Fleet::around(timed("3s"), &web("policy = 'timed'"));
+    let Fleet { hosts: [host], .. } = &Fleet::around(timed("6s"), &web("policy = 'timed'"));
     host.signal(Signal::SIGSTOP);
     let end = not_after(host);
     wait_until("the certificate has expired", || Timestamp::now() > end);

@@ -1,5 +1,7 @@
 //! A CA's key is replaced on the evidence of the hosts' reports.
 
+use std::collections::BTreeSet;
+
 use certmine_tests::{Fleet, Host, Master, certificates, wait_until};
 use serde_json::json;
 
@@ -207,4 +209,16 @@ fn rotating_a_root_takes_the_cas_beneath_it_along() {
     master.run("ca rotate main --continue --wait").succeeds();
     assert_rotated(master, hosts, &old);
     check_crls(master, "sub", host).succeeds();
+}
+
+#[test]
+fn the_rate_spreads_the_renewals_out() {
+    let one = |number| format!("[cert.c{number}]\ncert_file = '$DIR/ssl/{number}.crt'\n");
+    let declarations: String = (0..3).map(one).collect();
+    let Fleet::<1> { master, .. } = &Fleet::around(prompt_master(), &declarations);
+    master.run("ca rotate main --auto-continue --rate 1 --wait").succeeds();
+    let events = master.list("events");
+    let orders = events.iter().filter(|event| event["kind"] == "cert.renewal_ordered");
+    let seconds: BTreeSet<_> = orders.map(|event| event["time"].as_str().unwrap()).collect();
+    assert!(seconds.len() > 1, "{seconds:?}");
 }
