@@ -15,7 +15,7 @@ use rustls::{
 use crate::certificate::Certificate;
 use crate::fingerprint::Fingerprint;
 use crate::key::PrivateKey;
-use crate::name::{AgentId, Name};
+use crate::name::{AgentId, Handle, Name};
 
 pub const ALPN: &[u8] = b"h2";
 
@@ -27,18 +27,23 @@ const MARK: &str = "https://fleet.certmine.invalid/";
 pub enum Holder {
     Master,
     Agent(AgentId),
+    Operator(Handle),
 }
 
 impl Holder {
     pub fn of(certificate: &Certificate) -> Option<Self> {
-        let mut uris = certificate
-            .names
+        Self::named(&certificate.names)
+    }
+
+    pub fn named(names: &[Name]) -> Option<Self> {
+        let mut uris = names
             .iter()
             .filter_map(|name| if let Name::Uri(uri) = name { Some(uri) } else { None });
         let mark = uris.next().filter(|_| uris.next().is_none())?.as_str().strip_prefix(MARK)?;
         match mark.split_once('/') {
             None if mark == "master" => Some(Self::Master),
             Some(("agent", id)) => id.parse().ok().map(Self::Agent),
+            Some(("operator", name)) => name.parse().ok().map(Self::Operator),
             _ => None,
         }
     }
@@ -47,6 +52,7 @@ impl Holder {
         let uri = match self {
             Self::Master => format!("{MARK}master"),
             Self::Agent(id) => format!("{MARK}agent/{id}"),
+            Self::Operator(name) => format!("{MARK}operator/{name}"),
         };
         Name::Uri(uri.parse().expect("an ID fits in a URI"))
     }

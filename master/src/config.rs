@@ -26,10 +26,13 @@ struct File {
     state_dir: Option<PathBuf>,
     http_listen: Option<Spanned<String>>,
     http_url: Option<Spanned<String>>,
+    metrics_listen: Option<Spanned<String>>,
     identity_lifetime: Option<Span>,
     crl_lifetime: Option<Span>,
     silent_after: Option<Span>,
     reload_grace: Option<Span>,
+    #[serde(default)]
+    retention: Retention,
     #[serde(default)]
     policy: Tables<Handle, Policy>,
     #[serde(default)]
@@ -45,16 +48,55 @@ pub struct Config {
     pub http_listen: Option<SocketAddr>,
     /// Where certificates say that their CA and its CRL are, without a final slash.
     pub http_url: Option<String>,
+    pub metrics_listen: Option<SocketAddr>,
     pub identity_lifetime: Span,
     pub crl_lifetime: Span,
     /// How long an agent may be away before `status` says so.
     pub silent_after: Span,
     /// How long a service may take to act on a reload whose command has returned.
     pub reload_grace: Span,
+    pub retention: Retention,
     pub policies: BTreeMap<Handle, Policy>,
     pub groups: BTreeMap<Handle, Rule>,
     /// The text of all this, for backups.
     pub sources: Sources,
+}
+
+/// How long the store keeps what is over.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    pub events: Span,
+    /// After they expire.
+    pub certificates: Span,
+    pub requests: Span,
+    /// After they expire.
+    pub tokens: Span,
+    /// Claims and requests that nobody has decided.
+    pub pending: Span,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self {
+            // A yearly audit finds the whole year.
+            events: Span::days(400),
+            certificates: Span::days(90),
+            requests: Span::days(90),
+            tokens: Span::days(30),
+            pending: Span::days(30),
+        }
+    }
+}
+
+impl Retention {
+    /// The time between two rounds of pruning.
+    pub fn interval(&self) -> Span {
+        let Self { events, certificates, requests, tokens, pending } = *self;
+        [events, certificates, requests, tokens, pending]
+            .into_iter()
+            .fold(Span::hours(1), Span::min)
+    }
 }
 
 impl Config {
@@ -99,6 +141,8 @@ impl Config {
             state_dir: resolve_state_dir(path, file.state_dir),
             http_listen,
             http_url,
+            metrics_listen: address(file.metrics_listen)?,
+            retention: file.retention,
             identity_lifetime: file.identity_lifetime.unwrap_or(Span::days(7)),
             crl_lifetime: file.crl_lifetime.unwrap_or(Span::days(7)),
             silent_after: file.silent_after.unwrap_or(Span::hours(1)),

@@ -11,7 +11,10 @@ mod server;
 
 mod api;
 
+mod metrics;
+
 mod progress;
+mod retention;
 mod session;
 mod status;
 
@@ -22,6 +25,7 @@ mod rotation;
 
 mod groups;
 mod issuance;
+mod operators;
 
 mod agents;
 
@@ -29,9 +33,11 @@ mod context;
 
 mod authority;
 
+mod audit;
 mod config;
 mod mine;
 
+mod actor;
 mod events;
 mod outcome;
 mod policy;

@@ -21,7 +21,7 @@ use crate::rotation::driver;
 use crate::rotation::phases::{Rotation, Step};
 
 /// In the order in which they are shown.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
     CertificateExpiring,
@@ -43,6 +43,11 @@ impl std::fmt::Display for Kind {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         serde::Serialize::serialize(self, f)
     }
+}
+
+/// Every kind of thing that can need attention.
+pub fn kinds() -> impl Iterator<Item = String> {
+    <Kind as clap::ValueEnum>::value_variants().iter().map(Kind::to_string)
 }
 
 struct Review<'a> {

@@ -10,6 +10,31 @@ use crate::agents::Peer;
 use crate::authority::sign::KeyId;
 use crate::context::Master;
 use crate::error::{Error, Result};
+use crate::operators::{self, Role};
+use crate::store::{Db, Proviso, Txn};
+use crate::watch::Changes;
+
+/// The least role for each call of `Operators`. A call that is not here is open to nobody.
+fn least_role(call: &str) -> Option<Role> {
+    match call {
+        "GetStatus" | "Wait" | "ListAgents" | "GetAgent" | "ListTokens" | "ListRequests"
+        | "GetRequest" | "ListCertificates" | "GetCertificate" | "ListCas" | "GetCa"
+        | "PlanRotation" | "ListMine" | "GetEntry" | "ListGroups" | "ListEvents"
+        | "VerifyEvents" | "TestPolicy" | "ListOperators" => Some(Role::Viewer),
+
+        "AcceptAgents" | "RejectAgents" | "ApproveRequests" | "DenyRequests"
+        | "WithdrawRequests" => Some(Role::Approver),
+
+        // Labels and tokens widen what policy grants, forgetting frees an ID for another key, and
+        // `SignCertificate` needs no agent. An approver could reach past the policies with any.
+        "LabelAgents" | "CreateToken" | "ForgetAgents" | "SignCertificate" | "RevokeAgents"
+        | "RevokeTokens" | "RevokeCertificates" | "RenewCertificates" | "CreateCa" | "RotateCa"
+        | "PutEntry" | "DeleteEntry" | "SettleEntries" | "Backup" | "ResumeGroup"
+        | "AppointOperator" | "RevokeOperators" => Some(Role::Admin),
+
+        _ => None,
+    }
+}
 
 /// Known from the connection alone, never from what a message says.
 #[derive(Clone, Debug)]
@@ -17,8 +42,9 @@ pub enum Caller {
     /// Someone without a client certificate.
     Nobody(IpAddr),
     Agent(Arc<Peer>),
-    /// Someone who can open the socket in the state directory, as events name them.
-    Operator(Arc<str>),
+    Operator(Arc<operators::Peer>),
+    /// Someone who can open the socket in the state directory, as events name them. An admin.
+    Local(Arc<str>),
 }
 
 impl Caller {
@@ -33,6 +59,13 @@ impl Caller {
                 not_after: certificate.not_after,
                 address,
             })),
+            Some((certificate, Holder::Operator(name))) => {
+                Self::Operator(Arc::new(operators::Peer {
+                    name,
+                    key: certificate.public_key.fingerprint(),
+                    not_after: certificate.not_after,
+                }))
+            }
             Some((_, Holder::Master)) | None => Self::Nobody(address),
         }
     }
@@ -40,23 +73,70 @@ impl Caller {
 
 pub(super) enum Service {
     Enrolment,
+    Logins,
+    Health,
     Agents,
-    Operators,
+    /// With a mandate, unless the caller is local.
+    Operators(Option<(Mandate, Proviso)>),
 }
 
 pub(super) async fn authorise(master: &Master, caller: &Caller, path: &str) -> Result<Service> {
-    let service =
-        path.strip_prefix("/certmine.v1.").and_then(|call| call.split_once('/')).map(|call| call.0);
+    let (service, call) = path.rsplit_once('/').unwrap_or_default();
     match (service, caller) {
-        (Some("Enrolment"), Caller::Nobody(_) | Caller::Agent(_)) => Ok(Service::Enrolment),
-        (Some("Agents"), Caller::Agent(peer)) => {
+        ("/grpc.health.v1.Health", _) => Ok(Service::Health),
+        ("/certmine.v1.Logins", Caller::Nobody(_)) => Ok(Service::Logins),
+        ("/certmine.v1.Enrolment", Caller::Nobody(_) | Caller::Agent(_)) => Ok(Service::Enrolment),
+        ("/certmine.v1.Agents", Caller::Agent(peer)) => {
             peer.agent(&mut master.db.begin(&peer.actor)).await.map(|_| Service::Agents)
         }
-        (Some("Operators"), Caller::Operator(_)) => Ok(Service::Operators),
+        ("/certmine.v1.Operators", Caller::Local(_)) => {
+            least_role(call).map(|_| Service::Operators(None)).ok_or_else(denied)
+        }
+        ("/certmine.v1.Operators", Caller::Operator(peer)) => {
+            let mut tx = master.db.begin("");
+            if peer.not_after < tx.now {
+                let why = "your identity has expired; run the command again";
+                return Err(Error::Unauthenticated(why.into()));
+            }
+            let mandate =
+                Mandate { peer: peer.clone(), least: least_role(call).ok_or_else(denied)? };
+            mandate.check(&mut tx).await?;
+            Ok(Service::Operators(Some((mandate, tx.into_proviso()))))
+        }
         (_, Caller::Nobody(_)) => {
             Err(Error::Unauthenticated("this call needs a certificate from the fleet CA".into()))
         }
         _ => Err(denied()),
+    }
+}
+
+/// What has to stay true for as long as a remote operator's call lasts.
+#[derive(Clone)]
+pub(super) struct Mandate {
+    peer: Arc<operators::Peer>,
+    least: Role,
+}
+
+impl Mandate {
+    async fn check(&self, tx: &mut Txn<'_>) -> Result<()> {
+        let (name, least) = (&self.peer.name, self.least);
+        match self.peer.role(tx).await? {
+            role if role >= least => Ok(()),
+            role => {
+                Err(Error::Denied(format!("this needs the role {least}, and {name} is {role}")))
+            }
+        }
+    }
+
+    /// Returns when it is no longer true.
+    pub(super) async fn lapse(self, db: Db) -> Error {
+        let mut changes = Changes::new(&db);
+        loop {
+            changes.next().await;
+            if let Err(error) = self.check(&mut db.begin("")).await {
+                return error;
+            }
+        }
     }
 }
 
@@ -85,7 +165,10 @@ pub(super) trait Called<T>: Sized {
 
     fn by_operator(self) -> Result<(Arc<str>, T)> {
         match self.split() {
-            (Some(Caller::Operator(actor)), message) => Ok((actor, message)),
+            (Some(Caller::Local(actor)), message) => Ok((actor, message)),
+            (Some(Caller::Operator(peer)), message) => {
+                Ok((format!("operator:{}", peer.name).into(), message))
+            }
             _ => Err(denied()),
         }
     }

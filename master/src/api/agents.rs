@@ -81,7 +81,10 @@ impl Agents for Api {
     async fn sign(&self, request: Request<SignRequest>) -> Reply<SignReply> {
         let (peer, request) = request.by_agent()?;
         let ask = ask(&peer, &request.declaration, &request.policy, &request.csr, &request.nonce)?;
-        reply(issuance::answer(&self.master, &peer, &ask, Timestamp(request.must_outlast)).await?)
+        let (started, must_outlast) = (Instant::now(), Timestamp(request.must_outlast));
+        let answer = issuance::answer(&self.master, &peer, &ask, must_outlast).await;
+        self.metrics.count_sign(&answer, started.elapsed());
+        reply(answer?)
     }
 
     async fn adopt(&self, request: Request<proto::AdoptRequest>) -> Reply<SignReply> {

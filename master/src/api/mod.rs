@@ -2,7 +2,9 @@
 
 pub mod access;
 mod agents;
+mod lapse;
 mod operators;
+mod public;
 mod views;
 
 use std::convert::Infallible;
@@ -12,16 +14,19 @@ use std::sync::Arc;
 use certmine_common::{Invalid, material};
 use certmine_proto::agents_server::AgentsServer;
 use certmine_proto::enrolment_server::EnrolmentServer;
+use certmine_proto::logins_server::LoginsServer;
 use certmine_proto::operators_server::OperatorsServer;
 use futures_util::stream::BoxStream;
 use tonic::body::Body;
 use tonic::{Response, Status};
+use tonic_health::pb::health_server::HealthServer;
 use tower_service::Service;
 
 use self::access::{Caller, Service as Target};
 use crate::context::Master;
 use crate::error::Error;
 use crate::hub::Hub;
+use crate::metrics::Metrics;
 
 /// The largest message from someone who has no certificate, and from an agent.
 const MAX_ENROLMENT: usize = 16 * 1024;
@@ -31,6 +36,7 @@ const MAX_AGENT_MESSAGE: usize = 4 * 1024 * 1024;
 pub struct Api {
     pub master: Arc<Master>,
     pub hub: Arc<Hub>,
+    pub metrics: Arc<Metrics>,
 }
 
 impl Api {
@@ -42,7 +48,10 @@ impl Api {
     ) -> Result<http::Response<Body>, Infallible> {
         let target = match access::authorise(&self.master, &caller, request.uri().path()).await {
             Ok(target) => target,
-            Err(error) => return Ok(Status::from(error).into_http()),
+            Err(error) => {
+                self.metrics.denied_calls.inc();
+                return Ok(Status::from(error).into_http());
+            }
         };
         request.extensions_mut().insert(caller);
         match target {
@@ -52,17 +61,27 @@ impl Api {
                     .call(request)
                     .await
             }
+            Target::Logins => {
+                LoginsServer::new(self).max_decoding_message_size(MAX_ENROLMENT).call(request).await
+            }
+            Target::Health => {
+                HealthServer::new(self).max_decoding_message_size(MAX_ENROLMENT).call(request).await
+            }
             Target::Agents => {
                 AgentsServer::new(self)
                     .max_decoding_message_size(MAX_AGENT_MESSAGE)
                     .call(request)
                     .await
             }
-            Target::Operators => {
-                OperatorsServer::new(self)
-                    .max_decoding_message_size(2 * material::MAX_SIZE)
-                    .call(request)
-                    .await
+            Target::Operators(remote) => {
+                let db = self.master.db.clone();
+                let mut server =
+                    OperatorsServer::new(self).max_decoding_message_size(2 * material::MAX_SIZE);
+                let Some((mandate, proviso)) = remote else { return server.call(request).await };
+                // The request is cut too, or one could be held open and finished after a revocation.
+                let cut = |body| lapse::cut(body, mandate.clone().lapse(db.clone()));
+                let request = request.map(|body| cut(Body::new(body)));
+                Ok(proviso.over(server.call(request)).await?.map(cut))
             }
         }
     }

@@ -26,12 +26,14 @@ use crate::backup::{Export, differences};
 use crate::error::{Error, Result, refused};
 use crate::issuance::inventory::Issued;
 use crate::issuance::search::{Filter, Search};
+use crate::issuance::trial::{self, Trial};
 use crate::issuance::{self, approvals, requests};
+use crate::operators::{self, Waiting};
 use crate::outcome::{Outcomes, for_each_target};
 use crate::progress::Goal;
 use crate::rotation::{self, driver};
 use crate::selection::Selection;
-use crate::{events, groups, mine, revocation, status, watch};
+use crate::{audit, events, groups, mine, revocation, status, watch};
 
 #[tonic::async_trait]
 impl Operators for Api {
@@ -436,6 +438,53 @@ impl Operators for Api {
         )
         .await)
         .and_then(changes)
+    }
+
+    async fn test_policy(
+        &self,
+        request: Request<proto::PolicyTrial>,
+    ) -> Reply<proto::PolicyVerdict> {
+        let asked = request.into_inner();
+        let address = asked.address.map(|address| address.parse()).transpose();
+        let trial = Trial {
+            agent: parse(&asked.agent)?,
+            policy: parse(&asked.policy)?,
+            names: parse_all(&asked.names)?,
+            subject: parse_optional(&asked.subject)?,
+            address: address.map_err(|_| Error::from(invalid!("that is not an IP address")))?,
+        };
+        reply(trial::run(&self.master, trial).await?)
+    }
+
+    async fn list_operators(&self, _: Request<Empty>) -> Reply<proto::OperatorList> {
+        let waiting = Waiting::get(&mut self.master.db.begin("")).await?;
+        reply(views::operators(self.master.db.list("").await?, waiting))
+    }
+
+    async fn appoint_operator(&self, request: Request<proto::Appointment>) -> Reply<Changes> {
+        let (actor, asked) = request.by_operator()?;
+        let (name, role) = (parse::<Handle>(&asked.name)?, choice(&asked.role)?);
+        let key = parse_optional(&asked.fingerprint)?;
+        for_each_target!(self.master.db, &actor, [&name], |tx, name| match key {
+            Some(key) => operators::decide::accept(&mut tx, name, key, role).await,
+            None => operators::decide::set_role(&mut tx, name, role).await,
+        })
+        .and_then(changes)
+    }
+
+    async fn revoke_operators(&self, request: Request<Names>) -> Reply<Changes> {
+        let (actor, Names { names }) = request.by_operator()?;
+        let names = parse_all::<Handle>(&names)?;
+        for_each_target!(self.master.db, &actor, &names, |tx, name| {
+            operators::decide::revoke(&mut tx, name).await
+        })
+        .and_then(changes)
+    }
+
+    async fn verify_events(&self, request: Request<proto::ChainQuery>) -> Reply<proto::Chain> {
+        let known = parse_optional(&request.into_inner().includes)?;
+        let audit::Chain { base, head } = audit::verify(&self.master.db, known).await?;
+        reply(proto::Chain { first: base.seq + 1, last: head.seq, head: head.hash.to_string() })
     }
 
     async fn list_events(

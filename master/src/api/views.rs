@@ -21,6 +21,7 @@ use crate::groups::Group;
 use crate::issuance::inventory::{Issued, State};
 use crate::issuance::requests::{Approved, Request};
 use crate::mine::Entry;
+use crate::operators::{Operator, Waiting};
 use crate::policy::Labels;
 use crate::rotation::driver::Standing;
 use crate::rotation::phases::{Rotation, Step};
@@ -190,6 +191,26 @@ pub(super) fn token(grant: Grant) -> proto::Token {
         expires: grant.expires.to_string(),
         labels: labels(grant.labels),
     }
+}
+
+pub(super) fn operators(known: Vec<Operator>, waiting: Waiting) -> proto::OperatorList {
+    let known = known.into_iter().map(|operator| proto::Operator {
+        name: operator.name.to_string(),
+        state: if operator.is_revoked() { "revoked" } else { "accepted" }.into(),
+        role: (!operator.is_revoked()).then(|| operator.role.to_string()),
+        fingerprint: operator.key.to_string(),
+        since: operator.accepted_at.to_string(),
+        address: None,
+    });
+    let waiting = waiting.0.into_iter().map(|(name, claim)| proto::Operator {
+        name: name.to_string(),
+        state: "pending".into(),
+        role: None,
+        fingerprint: claim.fingerprint.to_string(),
+        since: claim.at.to_string(),
+        address: Some(claim.address.to_string()),
+    });
+    proto::OperatorList { operators: known.chain(waiting).collect() }
 }
 
 pub(super) fn entry(entry: &Entry) -> proto::Entry {

@@ -99,6 +99,10 @@ impl Record for CrlState {
 }
 
 impl CrlState {
+    pub fn next_update(&self) -> Timestamp {
+        self.signed_at + self.lifetime
+    }
+
     /// After a third of their life, which leaves the rest for a master or a host to be away.
     pub fn is_due(&self, now: Timestamp, lifetime: Span) -> bool {
         now >= self.signed_at + Span(self.lifetime.0.div_ceil(3))

@@ -27,7 +27,13 @@ pub(super) struct Console {
 }
 
 impl Console {
-    pub(super) async fn connect(config: &Path, json: bool, yes: bool) -> Result<Self> {
+    pub(super) fn new(channel: Channel, json: bool, yes: bool) -> Self {
+        let master = OperatorsClient::new(channel).max_decoding_message_size(usize::MAX);
+        Self { master, json, yes }
+    }
+
+    /// Connects to the master on this machine.
+    pub(super) async fn socket(config: &Path) -> Result<Channel> {
         let dir = config::state_dir(config)?;
         let socket = StateDir(&dir).socket(|path| UnixStream::connect(path)).map_err(|error| match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
@@ -36,12 +42,7 @@ impl Console {
             _ => anyhow!("cannot reach the master in {}: {error}; run this as root or as the master's user", dir.display()),
         })?;
         socket.set_nonblocking(true)?;
-        let channel = Channel::over(tokio::net::UnixStream::from_std(socket)?).await?;
-        Ok(Self {
-            master: OperatorsClient::new(channel).max_decoding_message_size(usize::MAX),
-            json,
-            yes,
-        })
+        Ok(Channel::over(tokio::net::UnixStream::from_std(socket)?).await?)
     }
 
     /// Prints `value` as JSON, or the text for people.

@@ -1,9 +1,10 @@
 //! `certmine events`.
 
 use anyhow::Result;
+use certmine_common::fingerprint::Fingerprint;
 use certmine_common::program::{Exit, print};
 use certmine_common::time::{Span, Timestamp};
-use certmine_proto::{Event, EventFilter};
+use certmine_proto::{Chain, ChainQuery, Event, EventFilter};
 
 use super::console::Console;
 use super::table::{Table, pairs};
@@ -11,10 +12,13 @@ use super::table::{Table, pairs};
 pub(super) const EXAMPLES: &str = "\
 Examples:
   certmine events --since 2h
+  certmine events verify
   certmine events --follow --json | jq -c 'select(.kind == \"cert.revoked\")'";
 
 #[derive(clap::Args)]
 pub(super) struct Events {
+    #[command(subcommand)]
+    command: Option<Command>,
     /// Keep printing events as they happen; with --json, one object on each line
     #[arg(long, short)]
     follow: bool,
@@ -23,12 +27,29 @@ pub(super) struct Events {
     since: Option<Timestamp>,
 }
 
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Check that no event was changed or removed, and print the hash of the last
+    Verify {
+        /// A hash from an earlier check, which the log must still have
+        #[arg(long, value_name = "HASH")]
+        includes: Option<Fingerprint>,
+    },
+}
+
 fn time(text: &str) -> Result<Timestamp> {
     Ok(text.parse().map(|ago: Span| Timestamp::now() - ago).or_else(|_| text.parse())?)
 }
 
 impl Events {
     pub(super) async fn run(self, console: &mut Console) -> Result<Exit> {
+        if let Some(Command::Verify { includes }) = self.command {
+            let query = ChainQuery { includes: super::console::text(includes) };
+            let chain = console.master.verify_events(query).await?.into_inner();
+            return console.show(&chain, |Chain { first, last, head }| {
+                format!("events {first} to {last} are intact; the head is {head}")
+            });
+        }
         let filter = EventFilter { since: super::console::text(self.since), follow: self.follow };
         let mut pages = console.master.list_events(filter).await?.into_inner();
         let mut table = Table::new(

@@ -65,7 +65,7 @@ impl Init {
         };
         let state_dir = config.state_dir.clone();
         StateDir(&state_dir).become_owner()?;
-        let (pin, made) = Master::init(config, "init").await?;
+        let (pin, made) = Master::init(config, &crate::actor::own()).await?;
         if json {
             return print_json(
                 &json!({ "pin": pin, "changed": made || is_new, "config": path, "state_dir": state_dir }),

@@ -8,7 +8,10 @@ mod console;
 mod events;
 mod group;
 mod init;
+mod login;
 mod mine;
+mod operator;
+mod policy;
 mod request;
 mod rotate;
 mod status;
@@ -22,7 +25,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow};
 use certmine_common::program::{self, Exit, LogOptions, print, print_json};
 use certmine_common::text::count;
-use clap::{Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use serde_json::json;
 
 use self::console::Console;
@@ -36,6 +40,10 @@ pub struct Cli {
     /// The master's configuration
     #[arg(long, global = true, env = "CERTMINE_CONFIG", default_value = config::DEFAULT_PATH, value_name = "FILE", display_order = 900)]
     config: PathBuf,
+    /// Use the master of this login [default: ~/.config/certmine/login.json, if it exists and no
+    /// configuration is named]
+    #[arg(long, global = true, env = "CERTMINE_LOGIN", value_name = "FILE", display_order = 900)]
+    login: Option<PathBuf>,
     /// Print JSON, for scripts
     #[arg(long, global = true, display_order = 901)]
     json: bool,
@@ -74,6 +82,9 @@ enum Command {
     /// Make a master from a backup; it never overwrites one
     #[command(after_help = backup::EXAMPLES)]
     Restore(backup::Archive),
+    /// Make a key on this machine, with which to operate a master elsewhere
+    #[command(after_help = login::EXAMPLES)]
+    Login(login::Login),
     #[command(flatten)]
     Remote(Remote),
 }
@@ -108,13 +119,27 @@ enum Remote {
     /// Write all of the master's state to an encrypted file
     #[command(after_help = backup::EXAMPLES)]
     Backup(backup::Archive),
-    /// Print the audit log
+    /// Try a request against the policies
+    #[command(subcommand, after_help = policy::EXAMPLES)]
+    Policy(policy::Command),
+    /// List, accept and revoke those who operate the master from elsewhere
+    #[command(subcommand, after_help = operator::EXAMPLES)]
+    Operator(operator::Command),
+    /// Print or verify the audit log
     #[command(after_help = events::EXAMPLES)]
     Events(events::Events),
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let matches = Cli::command().get_matches();
+    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    // What is typed outranks the environment, and that a login in its usual place.
+    let (config, login) = (matches.value_source("config"), matches.value_source("login"));
+    if login.is_none() && config == Some(ValueSource::DefaultValue) {
+        cli.login = login::default_path().filter(|path| path.exists());
+    } else if login < config && !matches!(cli.command, Command::Login(_)) {
+        cli.login = None;
+    }
     let mut runtime = match cli.command {
         Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
@@ -169,10 +194,17 @@ impl Cli {
                     )),
                 }?;
             }
+            Command::Login(command) => {
+                let path = self.login.or_else(login::default_path);
+                let path = path.context("there is no home directory; name a file with --login")?;
+                return command.run(&path, self.json).await;
+            }
             Command::Remote(command) => {
-                return command
-                    .run(&mut Console::connect(&self.config, self.json, self.yes).await?)
-                    .await;
+                let channel = match &self.login {
+                    Some(path) => login::connect(path).await?,
+                    None => Console::socket(&self.config).await?,
+                };
+                return command.run(&mut Console::new(channel, self.json, self.yes)).await;
             }
         }
         Ok(Exit::Done)
@@ -191,6 +223,8 @@ impl Remote {
             Self::Mine(command) => command.run(console).await,
             Self::Group(command) => command.run(console).await,
             Self::Backup(archive) => archive.backup(console).await,
+            Self::Policy(command) => command.run(console).await,
+            Self::Operator(command) => command.run(console).await,
             Self::Events(command) => command.run(console).await,
         }
     }
@@ -198,5 +232,5 @@ impl Remote {
 
 #[test]
 fn the_command_line_is_consistent() {
-    <Cli as clap::CommandFactory>::command().debug_assert();
+    Cli::command().debug_assert();
 }

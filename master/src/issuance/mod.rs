@@ -5,10 +5,12 @@ pub mod approvals;
 pub mod inventory;
 pub mod requests;
 pub mod search;
+pub mod trial;
 
 use std::sync::Arc;
 
 use certmine_common::csr::VerifiedCsr;
+use certmine_common::fingerprint::Fingerprint;
 use certmine_common::name::Handle;
 use certmine_common::serial::Serial;
 use certmine_common::time::{Span, Timestamp};
@@ -16,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use self::inventory::{Issued, Owner, Slot, Unowned};
 use self::requests::{Approved, Ask, Request};
-use crate::agents::Peer;
+use crate::agents::{Agent, Peer};
 use crate::authority::Ca;
 use crate::authority::sign::{Blueprint, Signer};
 use crate::config::Config;
@@ -24,7 +26,7 @@ use crate::context::Master;
 use crate::error::{Error, Result, refused};
 use crate::events::{Event, Wake};
 use crate::outcome::Outcome;
-use crate::policy::{self, Approval, Permit};
+use crate::policy::{self, Approval, Asker, Permit};
 use crate::store::{Record, Txn};
 
 pub enum Answer {
@@ -86,19 +88,9 @@ async fn decide(
         return Ok(Answer::Issued(Box::new(issued), signer));
     }
 
-    let permit =
-        policy::permit(&config.policies, &ask.policy, &ask.csr, Some(&peer.asker(&agent)))?;
-    let signer = master.keyring.active(tx, &permit.policy().ca).await?;
-    let (ca, ca_end) = (&signer.ca, signer.end(tx.now, Span(u64::MAX)));
-    if ca_end <= must_outlast {
-        return Err(refused!(
-            "a renewal would gain no time, as the CA {ca} expires at {ca_end}; run `certmine ca rotate {ca}`"
-        ));
-    }
-    let approval = (permit.policy().approval == Approval::Manual).then(|| ask.scope());
-    if let Some(scope) = approval
-        && tx.get::<Approved>(Approved::key(&agent.id, scope)).await?.is_none()
-    {
+    let Judged { permit, signer, approval, must_wait } =
+        judge(tx, master, &config, &agent, ask, must_outlast).await?;
+    if must_wait {
         let request = Request::queue(tx, ask, slot).await?;
         return Ok(match request.reason {
             Some(reason) => {
@@ -110,6 +102,42 @@ async fn decide(
     let issued = issue(tx, master, &config, &signer, &permit, permit.policy().lifetime).await?;
     Request::drop_open(tx, slot);
     Ok(Answer::Issued(Box::new(deliver(tx, Issued { approval, ..issued }, ask, slot)), signer))
+}
+
+/// A request that its policy grants, and that its CA can sign.
+struct Judged<'a> {
+    permit: Permit<'a>,
+    signer: Arc<Signer>,
+    /// The approval that it needs, if it needs one.
+    approval: Option<Fingerprint>,
+    /// No operator has given that yet.
+    must_wait: bool,
+}
+
+/// Decides an accepted agent's request, and `policy test`'s. It writes nothing.
+async fn judge<'a>(
+    tx: &mut Txn<'_>,
+    master: &Master,
+    config: &'a Config,
+    agent: &Agent,
+    ask: &'a Ask,
+    must_outlast: Timestamp,
+) -> Result<Judged<'a>> {
+    let asker = Asker { id: &agent.id, labels: &agent.labels, address: Some(ask.address) };
+    let permit = policy::permit(&config.policies, &ask.policy, &ask.csr, Some(&asker))?;
+    let signer = master.keyring.active(tx, &permit.policy().ca).await?;
+    let (ca, ca_end) = (&signer.ca, signer.end(tx.now, Span(u64::MAX)));
+    if ca_end <= must_outlast {
+        return Err(refused!(
+            "a renewal would gain no time, as the CA {ca} expires at {ca_end}; run `certmine ca rotate {ca}`"
+        ));
+    }
+    let approval = (permit.policy().approval == Approval::Manual).then(|| ask.scope());
+    let must_wait = match approval {
+        Some(scope) => tx.get::<Approved>(Approved::key(&agent.id, scope)).await?.is_none(),
+        None => false,
+    };
+    Ok(Judged { permit, signer, approval, must_wait })
 }
 
 /// Signs someone else's request for an operator, whose command is its own approval.

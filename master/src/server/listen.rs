@@ -14,7 +14,6 @@ use certmine_common::endpoint::MASTER_PORT;
 use certmine_common::files;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use nix::unistd::{Uid, User};
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
@@ -108,10 +107,8 @@ pub(super) async fn serve_operators(listener: UnixListener, api: Api) {
     loop {
         let (socket, _) = accepted(|| listener.accept()).await;
         let Ok(peer) = socket.peer_cred() else { continue };
-        let user = User::from_uid(Uid::from_raw(peer.uid())).ok().flatten();
-        let actor =
-            format!("user:{}", user.map_or_else(|| peer.uid().to_string(), |user| user.name));
-        tokio::spawn(serve_connection(socket, api.clone(), Caller::Operator(actor.into())));
+        let actor = crate::actor::local(peer.uid(), peer.pid());
+        tokio::spawn(serve_connection(socket, api.clone(), Caller::Local(actor.into())));
     }
 }
 

@@ -1,6 +1,7 @@
 //! The running master: its listeners and its background work.
 
 mod listen;
+mod monitor;
 mod tls;
 mod upkeep;
 mod web;
@@ -34,13 +35,15 @@ pub async fn serve(config_path: &Path) -> Result<()> {
     let config = Config::load(config_path)?;
     StateDir(&config.state_dir).become_owner()?;
     let master = Arc::new(Master::open(config).await?);
-    let api = Api { hub: Hub::new(&master.db).await?, master: master.clone() };
+    let api =
+        Api { hub: Hub::new(&master.db).await?, master: master.clone(), metrics: Arc::default() };
     let config = master.config();
     let credentials = Arc::new(Credentials::new(&master).await?);
     upkeep::refresh_crls(&master).await?;
 
     let agents = listen::bind(config.listen)?;
     let web = config.http_listen.map(|address| listen::bind(Some(address))).transpose()?;
+    let monitor = config.metrics_listen.map(|address| listen::bind(Some(address))).transpose()?;
     let operators = listen::bind_socket(StateDir(&config.state_dir))
         .context("cannot open the operators' socket")?;
     tracing::info!(address = %agents.local_addr()?, pin = %master.pin().await?, "serving");
@@ -50,6 +53,10 @@ pub async fn serve(config_path: &Path) -> Result<()> {
     if let Some(listener) = web {
         tokio::spawn(web::serve(listener, master));
     }
+    if let Some(listener) = monitor {
+        tokio::spawn(monitor::serve(listener, api.clone()));
+    }
+    tokio::spawn(upkeep::prune(api.clone()));
     tokio::spawn(upkeep::run(api.clone(), credentials));
     tokio::spawn(reload_on(hangup, config_path.to_owned(), api.clone()));
     systemd::ready();
@@ -67,11 +74,11 @@ async fn reload_on(mut hangup: Signal, path: std::path::PathBuf, api: Api) {
         match systemd::reloading(|| Config::load(&path)) {
             Err(error) => tracing::error!("the configuration was not reloaded: {error}"),
             Ok(new)
-                if (new.listen, new.http_listen, &new.state_dir)
-                    != (old.listen, old.http_listen, &old.state_dir) =>
+                if (new.listen, new.http_listen, new.metrics_listen, &new.state_dir)
+                    != (old.listen, old.http_listen, old.metrics_listen, &old.state_dir) =>
             {
                 tracing::error!(
-                    "the configuration was not reloaded: a change of `listen`, `http_listen` or `state_dir` needs a restart"
+                    "the configuration was not reloaded: a change of `listen`, `http_listen`, `metrics_listen` or `state_dir` needs a restart"
                 );
             }
             Ok(new) => {

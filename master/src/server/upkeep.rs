@@ -1,4 +1,4 @@
-//! What the master does by itself: its own certificate, CRLs and rotations.
+//! What the master does by itself: its own certificate, CRLs, rotations and pruning.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use crate::authority::publish::{self, CrlState};
 use crate::context::Master;
 use crate::error::Result;
 use crate::events::MASTER;
+use crate::retention;
 use crate::rotation::driver;
 use crate::rotation::phases::Rotation;
 
@@ -35,8 +36,23 @@ pub(super) async fn run(api: Api, credentials: Arc<Credentials>) {
             .iter()
             .filter(|error| !last_errors.contains(*error))
             .for_each(|error| tracing::error!("{error}"));
+        api.metrics.upkeep_failures.inc_by(errors.len() as u64);
         last_errors = errors;
         drop(tokio::time::timeout(TICK, changes.changed()).await);
+    }
+}
+
+/// Apart from the rest, since a round can take long.
+pub(super) async fn prune(Api { master, hub, metrics }: Api) {
+    loop {
+        // An event stays until it has woken those whom it concerns.
+        let (keep, through) = (master.config().retention, *master.db.0.head().borrow());
+        hub.catch_up().await;
+        if let Err(error) = retention::prune(&master.db, &keep, through).await {
+            metrics.upkeep_failures.inc();
+            tracing::error!("cannot prune the store: {error}");
+        }
+        tokio::time::sleep(keep.interval().duration()).await;
     }
 }
 

@@ -1,4 +1,4 @@
-//! `http_listen`: CA certificates and CRLs for anyone, without TLS, as clients expect them.
+//! Plain HTTP, and on `http_listen` CA certificates and CRLs for anyone, without TLS, as clients expect them.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -26,12 +26,30 @@ use crate::mine::Entry;
 const MAX_CONNECTIONS: usize = 512;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) async fn serve(listener: TcpListener, master: Arc<Master>) {
+/// A content type and a body.
+pub(super) type Page = (&'static str, Bytes);
+
+/// What one listener serves.
+pub(super) trait Site: Send + Sync + 'static {
+    const CACHING: &'static str;
+
+    fn find(&self, path: &str) -> impl Future<Output = Result<Option<Page>>> + Send;
+}
+
+impl Site for Master {
+    const CACHING: &'static str = "max-age=60";
+
+    async fn find(&self, path: &str) -> Result<Option<Page>> {
+        find(self, path).await
+    }
+}
+
+pub(super) async fn serve(listener: TcpListener, site: Arc<impl Site>) {
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = room.clone().acquire_owned().await {
-        let ((tcp, _), master) = (accepted(|| listener.accept()).await, master.clone());
+        let ((tcp, _), site) = (accepted(|| listener.accept()).await, site.clone());
         tokio::spawn(async move {
-            let service = hyper::service::service_fn(|request| respond(&master, request));
+            let service = hyper::service::service_fn(|request| respond(&*site, request));
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(Duration::from_secs(10))
@@ -43,13 +61,13 @@ pub(super) async fn serve(listener: TcpListener, master: Arc<Master>) {
     }
 }
 
-async fn respond<B>(
-    master: &Master,
+async fn respond<S: Site, B>(
+    site: &S,
     request: http::Request<B>,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     let failure = |status: StatusCode| (status, "text/plain", format!("{status}\n").into());
     let (status, content_type, body) =
-        match (request.method(), find(master, request.uri().path()).await) {
+        match (request.method(), site.find(request.uri().path()).await) {
             (&Method::GET | &Method::HEAD, Ok(Some((content_type, body)))) => {
                 (StatusCode::OK, content_type, body)
             }
@@ -63,13 +81,13 @@ async fn respond<B>(
     let mut response = Response::new(Full::new(body));
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("max-age=60"));
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static(S::CACHING));
     Ok(response)
 }
 
 /// `/ca/NAME` and `/crl/NAME` are the mine's entries, in PEM. `/ca/NAME/KEY.crt` and
 /// `/crl/NAME/KEY.crl` are what certificates point to, in DER.
-async fn find(master: &Master, path: &str) -> Result<Option<(&'static str, Bytes)>> {
+async fn find(master: &Master, path: &str) -> Result<Option<Page>> {
     match path.split('/').collect::<Vec<_>>()[..] {
         ["", kind @ ("ca" | "crl"), name] => {
             let name: Handle = name.strip_suffix(".pem").unwrap_or(name).parse()?;

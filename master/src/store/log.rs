@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use certmine_common::fingerprint::Fingerprint;
+use serde::{Deserialize, Serialize};
 
 use super::Values;
 
@@ -14,7 +15,7 @@ pub fn key(seq: u64) -> String {
 }
 
 /// A place in the log.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
     pub seq: u64,
     pub hash: Fingerprint,

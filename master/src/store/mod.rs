@@ -14,7 +14,7 @@ use anyhow::Result;
 use bytes::Bytes;
 use tokio::sync::watch;
 
-pub use self::records::{Db, Pages, Record, Txn};
+pub use self::records::{Db, Pages, Proviso, Record, Txn};
 
 /// The version of the keys and records. A store of a higher version is not opened.
 pub const FORMAT: u32 = 1;

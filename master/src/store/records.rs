@@ -14,8 +14,8 @@ use certmine_common::time::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Batch, Store, end_of};
-use crate::error::Result;
+use super::{Batch, Store, Values, end_of, log};
+use crate::error::{Error, Result};
 
 const PAGE: usize = 500;
 
@@ -81,6 +81,17 @@ pub struct Pages<T> {
 
 impl<T: Record> Pages<T> {
     pub async fn next(&mut self) -> Result<Option<Vec<T>>> {
+        let decode = |(key, value): &(String, Bytes)| decode(key, value);
+        self.scan().await?.map(|page| page.iter().map(decode).collect()).transpose()
+    }
+
+    /// The next page as the keys that [`Txn::get`] takes.
+    pub async fn next_keys(&mut self) -> Result<Option<Vec<String>>> {
+        let rest = |(key, _): (String, Bytes)| key[T::TABLE.len() + 1..].to_owned();
+        Ok(self.scan().await?.map(|page| page.into_iter().map(rest).collect()))
+    }
+
+    async fn scan(&mut self) -> Result<Option<Vec<(String, Bytes)>>> {
         let page = self.db.0.scan(&self.from..&self.to, PAGE).await?;
         let Some((last, _)) = page.last() else { return Ok(None) };
         if page.len() == PAGE {
@@ -90,7 +101,7 @@ impl<T: Record> Pages<T> {
         } else {
             self.from.clone_from(&self.to);
         }
-        page.iter().map(|(key, value)| decode(key, value)).collect::<Result<_>>().map(Some)
+        Ok(Some(page))
     }
 }
 
@@ -143,18 +154,74 @@ impl Txn<'_> {
     }
 
     /// For writes that depend on nothing that was read.
-    pub async fn commit_unconditionally(self) -> Result<()> {
-        Ok(self
-            .db
-            .0
-            .commit(Batch { conditions: Default::default(), ..self.batch })
-            .await
-            .map(drop)?)
+    pub async fn commit_unconditionally(mut self) -> Result<()> {
+        self.batch.conditions.clear();
+        while !(Self { batch: self.batch.clone(), ..self }).commit().await? {}
+        Ok(())
+    }
+
+    pub fn delete_event(&mut self, seq: u64) {
+        self.batch.writes.insert(log::key(seq), None);
+    }
+
+    /// What has been read, as a condition of other transactions.
+    pub fn into_proviso(self) -> Proviso {
+        Proviso(self.batch.conditions)
     }
 
     #[must_use = "false means that nothing was written"]
-    pub async fn commit(self) -> Result<bool> {
-        Ok((self.batch.writes.is_empty() && self.batch.events.is_empty())
-            || self.db.0.commit(self.batch).await?)
+    pub async fn commit(mut self) -> Result<bool> {
+        if self.batch.writes.is_empty() && self.batch.events.is_empty() {
+            return Ok(true);
+        }
+        let proviso = PROVISO.try_with(Values::clone).unwrap_or_default();
+        self.batch.conditions.extend(proviso.clone());
+        if self.db.0.commit(self.batch).await? {
+            return Ok(true);
+        }
+        for (key, value) in proviso {
+            if self.db.0.get(&key).await? != value {
+                return Err(Error::Denied("your access changed during the command".into()));
+            }
+        }
+        Ok(false)
     }
+}
+
+/// The records that give a caller the right to a call.
+pub struct Proviso(Values);
+
+tokio::task_local! {
+    static PROVISO: Values;
+}
+
+impl Proviso {
+    /// Makes them conditions of every commit in `call`, so that none lands after they have changed.
+    pub async fn over<F: Future>(self, call: F) -> F::Output {
+        PROVISO.scope(self.0, call).await
+    }
+}
+
+#[tokio::test]
+async fn nothing_commits_once_its_proviso_has_changed() {
+    #[derive(Serialize, serde::Deserialize)]
+    struct Number(u8);
+    impl Record for Number {
+        const TABLE: &'static str = "number";
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let db = Db(Arc::new(super::sled::Sled::open(dir.path()).unwrap()));
+    let put = async |key: &str| {
+        let mut tx = db.begin("");
+        tx.put(key, &Number(1));
+        tx.commit().await
+    };
+    let mut tx = db.begin("");
+    tx.get::<Number>("right").await.unwrap();
+    let call = async {
+        assert!(put("before").await.unwrap() && put("right").await.unwrap());
+        put("after").await
+    };
+    assert!(matches!(tx.into_proviso().over(call).await, Err(Error::Denied(_))));
+    assert!(db.get::<Number>("after").await.unwrap().is_none());
 }
