@@ -29,6 +29,7 @@ mod identity;
 mod link;
 mod mine;
 mod outputs;
+mod packages;
 mod permissions;
 mod policy;
 mod renewal;
