@@ -144,9 +144,7 @@ fn there_is_no_going_back_to_a_revoked_or_an_expired_certificate() {
     revoked.apply(&scripted("")).succeeds();
     expired.apply(&scripted("policy = 'timed'")).succeeds();
     master.run(&format!("cert revoke {}", revoked.serial("ssl/web.crt"))).succeeds();
-    master.stop();
-    master.set_clock("+2d");
-    master.serve();
+    master.restart_at("+2d");
     for host in [revoked, expired] {
         accept_only_the_present(&host, "reload");
         host.set_clock("+2d");

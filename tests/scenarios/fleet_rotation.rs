@@ -47,9 +47,7 @@ fn a_host_that_was_off_through_its_expiry_and_two_waived_rotations_recovers_alon
     let host = master.enrol("web1.example.com");
     host.apply(WEB).succeeds();
     for day in ["+30d", "+60d"] {
-        master.stop();
-        master.set_clock(day);
-        master.serve();
+        master.restart_at(day);
         master.run("ca rotate fleet --auto-continue --skip web1.example.com --wait").succeeds();
     }
 

@@ -94,10 +94,8 @@ fn group_resume_lets_the_others_go_on() {
 fn a_certificate_about_to_expire_goes_ahead_in_a_halted_group() {
     let (master, [_, other]) = halted();
     for (day, code, reloads) in [("+21d", 3, 1), ("+26d", 0, 2)] {
-        master.stop();
-        master.set_clock(day);
+        master.restart_at(day);
         other.set_clock(day);
-        master.serve();
         other.run("apply").exits(code);
         assert_eq!(other.lines("reloads"), reloads);
     }
@@ -143,10 +141,8 @@ fn a_crl_about_to_expire_goes_ahead_in_a_halted_group() {
     other.apply(&bundle("crl", &["mine:crl/main"])).succeeds();
     other.configure(&(bundle("crl", &["mine:crl/main"]) + "reload_group = 'lb'"));
     for (day, code) in [("+3d", 3), ("+6d", 0)] {
-        master.stop();
-        master.set_clock(day);
+        master.restart_at(day);
         other.set_clock(day);
-        master.serve();
         other.run("apply").exits(code);
     }
     assert_eq!(other.read("ssl/crl.pem"), master.mine("crl/main"));

@@ -28,10 +28,8 @@ fn a_renewal_whose_reply_was_lost_locks_nobody_out() {
     let host = master.enrol("web1.example.com");
     host.apply(WEB).succeeds();
     host.sh("cp -a state before").succeeds();
-    master.stop();
-    master.set_clock("+5d");
+    master.restart_at("+5d");
     host.set_clock("+5d");
-    master.serve();
     host.run("apply").succeeds();
 
     // The master has answered, and the host is as it would be had it never heard.
@@ -51,9 +49,7 @@ fn a_host_that_was_off_past_its_expiry_comes_back_unless_it_was_revoked() {
         assert!(!host.verify("ssl/web.crt", "ssl/ca.crt", "").succeeded());
     }
     master.run("agent revoke web2.example.com").succeeds();
-    master.stop();
-    master.set_clock("+60d");
-    master.serve();
+    master.restart_at("+60d");
 
     kept.start();
     wait_until("it has a valid certificate", || {

@@ -44,10 +44,8 @@ fn a_certificate_of_years_is_renewed_at_about_two_thirds_of_its_life() {
     host.apply(&web("policy = 'timed'")).succeeds();
     let first = host.serial("ssl/web.crt");
     for (day, is_renewed) in [("+550d", false), ("+601d", true)] {
-        master.stop();
-        master.set_clock(day);
+        master.restart_at(day);
         host.set_clock(day);
-        master.serve();
         host.run("apply").succeeds();
         assert_eq!(host.serial("ssl/web.crt") != first, is_renewed, "on day {day}");
     }
@@ -119,10 +117,8 @@ fn a_renewal_that_would_gain_no_time_is_put_off_until_the_ca_is_rotated() {
     master.run("ca create old --lifetime 10d").succeeds();
     let host = master.enrol("web1.example.com");
     host.apply(&web("policy = 'old'")).succeeds();
-    master.stop();
-    master.set_clock("+8d");
+    master.restart_at("+8d");
     host.set_clock("+8d");
-    master.serve();
     host.start();
 
     master.wait_for_attention("deployment_failed", &host.name, "gain no time");
@@ -159,10 +155,8 @@ fn status_leads_with_what_expires_has_failed_is_silent_or_waits() {
     let [web1, web2] = ["web1.example.com", "web2.example.com"].map(|id| master.enrol(id));
     web1.apply(WEB).succeeds();
     assert_eq!(master.run("status --json").json()["attention"], serde_json::json!([]));
-    master.stop();
-    master.set_clock("+25d");
+    master.restart_at("+25d");
     web2.set_clock("+25d");
-    master.serve();
     let broken = "[bundle.broken]\nfile = '$DIR/ssl/b.pem'\nfrom = ['file:$DIR/missing']";
     web2.apply(&(crate::declarations::reviewed("shop.example.com") + broken)).fails();
 

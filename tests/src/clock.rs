@@ -1,6 +1,6 @@
 //! Clocks of a machine's own, from libfaketime.
 
-use crate::Machine;
+use crate::{Machine, Master};
 
 impl Machine {
     /// Sets the wall clock to the real time plus an offset such as `+20d` or `-2h`.
@@ -15,5 +15,15 @@ impl Machine {
              FAKETIME_NO_CACHE=1 FAKETIME_DONT_FAKE_MONOTONIC=1 FAKETIME_DISABLE_SHM=1 NO_FAKE_STAT=1",
         );
         self.sh("date").succeeds().never_says("LD_PRELOAD");
+    }
+}
+
+impl Master {
+    /// Starts the server again with its clock set.
+    #[track_caller]
+    pub fn restart_at(&self, offset: &str) {
+        self.stop();
+        self.set_clock(offset);
+        self.serve();
     }
 }
