@@ -7,6 +7,8 @@ use crate::name::{AgentId, Handle, is_plain};
 use crate::text::quoted;
 
 const MAX_NAME: usize = 400;
+/// The most PEM that an agent may put in one entry.
+pub const MAX_PUBLISHED: usize = 64 << 10;
 
 checked_string! {
     /// Such as `ca/main` or `partners/acme`.
@@ -47,6 +49,11 @@ checked_string! {
 }
 
 impl MinePattern {
+    /// All that an agent has published.
+    pub fn published_by(agent: &AgentId) -> Self {
+        Self(format!("agent/{agent}/*").into())
+    }
+
     /// The one name that it matches, if it has no `*`.
     pub fn exact(&self) -> Option<MineName> {
         (!self.0.contains('*')).then(|| MineName(self.0.clone()))

@@ -37,6 +37,8 @@ struct File {
     policy: Tables<Handle, Policy>,
     #[serde(default)]
     group: BTreeMap<Handle, Rule>,
+    #[serde(default)]
+    publish: BTreeMap<Handle, Rule>,
 }
 
 #[derive(Clone, Debug)]
@@ -58,6 +60,7 @@ pub struct Config {
     pub retention: Retention,
     pub policies: BTreeMap<Handle, Policy>,
     pub groups: BTreeMap<Handle, Rule>,
+    pub publications: BTreeMap<Handle, Rule>,
     /// The text of all this, for backups.
     pub sources: Sources,
 }
@@ -153,6 +156,7 @@ impl Config {
                 .map(|(name, policy)| (name, policy.into_inner()))
                 .collect(),
             groups: file.group,
+            publications: file.publish,
             sources: sources.clone(),
         })
     }

@@ -14,6 +14,7 @@ mod api;
 mod metrics;
 
 mod progress;
+mod publishing;
 mod retention;
 mod session;
 mod status;

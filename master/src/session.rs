@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use certmine_common::fingerprint::Fingerprint;
 use certmine_common::material::Material;
-use certmine_common::mine::MineName;
+use certmine_common::mine::{MineName, MinePattern};
 use certmine_common::name::Handle;
 use certmine_common::serial::Serial;
 use certmine_common::time::Timestamp;
@@ -160,6 +161,14 @@ impl Session {
             wanted: self.wanted().map(|(name, ..)| name.to_string()).collect(),
             ..Orders::default()
         };
+        for (name, entry) in self.hub.entries(&[MinePattern::published_by(&agent.id)]) {
+            let digest = match entry.lost {
+                Some(_) => Vec::new(),
+                None if entry.is_deleted() => continue,
+                None => Fingerprint::of(&entry.content).0.to_vec(),
+            };
+            orders.published.insert(name.to_string(), digest.into());
+        }
         for serial in &self.serials {
             let issued = tx.db.get::<Issued>(serial).await?;
             orders.unknown.extend(issued.is_none().then(|| serial.to_string()));

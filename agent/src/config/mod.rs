@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use certmine_common::Invalid;
 use certmine_common::config::Sources;
 use certmine_common::endpoint::Endpoint;
+use certmine_common::key::KeyType;
 use certmine_common::mine::MinePattern;
 use certmine_common::name::{AgentId, Handle};
 pub(crate) use host::{fqdn, hostname};
@@ -48,6 +49,8 @@ pub(crate) struct Declaration {
     pub(crate) name: String,
     pub(crate) is_absent: bool,
     pub(crate) certificate: Option<Certified>,
+    pub(crate) keypair: Option<Paired>,
+    pub(crate) publication: Option<Publication>,
     pub(crate) outputs: Vec<Output>,
     pub(crate) service: Service,
 }
@@ -58,9 +61,11 @@ impl Declaration {
         self.outputs.iter().flat_map(|output| &output.sources)
     }
 
-    /// The same, and the anchors that its certificate is checked against.
+    /// The same, the anchors that its certificate is checked against, and what it publishes.
     pub(crate) fn inputs(&self) -> impl Iterator<Item = &Source> {
-        self.sources().chain(self.certificate.iter().flat_map(|certified| &certified.anchors))
+        self.sources()
+            .chain(self.certificate.iter().flat_map(|certified| &certified.anchors))
+            .chain(self.publication.iter().flat_map(|publication| &publication.sources))
     }
 
     /// The certificates in its files, its own first.
@@ -88,6 +93,21 @@ pub(crate) struct Certified {
     pub(crate) reuse_key: bool,
     /// The leaf must chain to one of these.
     pub(crate) anchors: Vec<Source>,
+}
+
+/// What only a `[keypair.NAME]` has.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Paired {
+    pub(crate) name: Handle,
+    /// When absent, whichever key the host has will do.
+    pub(crate) key_type: Option<KeyType>,
+}
+
+/// What only a `[publish.NAME]` has. An absent one has no sources.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Publication {
+    pub(crate) name: Handle,
+    pub(crate) sources: Vec<Source>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -118,11 +138,19 @@ pub(crate) enum Source {
     Mine(MinePattern),
     File(PathBuf),
     Key(Handle),
+    PublicKey(Handle),
     /// A leaf and its intermediates.
     Cert(Handle),
     /// The mine's entry for whichever CA signed a certificate.
     Anchors(Handle),
     System,
+}
+
+impl Source {
+    /// Whether it is part of a `[cert.NAME]`'s or a `[keypair.NAME]`'s own pair.
+    pub(crate) fn is_of_pair(&self) -> bool {
+        matches!(self, Self::Key(_) | Self::PublicKey(_) | Self::Cert(_))
+    }
 }
 
 impl fmt::Display for Source {
@@ -131,6 +159,7 @@ impl fmt::Display for Source {
             Self::Mine(pattern) => write!(f, "mine:{pattern}"),
             Self::File(path) => write!(f, "file:{}", path.display()),
             Self::Key(name) => write!(f, "key:{name}"),
+            Self::PublicKey(name) => write!(f, "public_key:{name}"),
             Self::Cert(name) => write!(f, "cert:{name}"),
             Self::Anchors(name) => write!(f, "the CA of cert.{name}"),
             Self::System => f.write_str("system"),

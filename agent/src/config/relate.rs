@@ -13,9 +13,10 @@ const MAX_DEPTH: usize = 32;
 /// An error comes with the index of the declaration at fault.
 pub(super) fn relate(declarations: &mut [Declaration]) -> Result<(), (usize, anyhow::Error)> {
     let mut expander = Expander::default();
-    let mut certificates = HashSet::new();
+    let (mut certificates, mut keypairs) = (HashSet::new(), HashSet::new());
     for declaration in declarations.iter().filter(|declaration| !declaration.is_absent) {
         certificates.extend(declaration.certificate.as_ref().map(|own| own.name.clone()));
+        keypairs.extend(declaration.keypair.as_ref().map(|own| own.name.clone()));
         for output in &declaration.outputs {
             if let Place::File(path) = &output.place {
                 expander.declared.entry(path.clone()).or_insert_with(|| output.sources.clone());
@@ -27,7 +28,7 @@ pub(super) fn relate(declarations: &mut [Declaration]) -> Result<(), (usize, any
         if !declaration.is_absent {
             let related = expander
                 .expand_all(declaration)
-                .and_then(|()| check_references(declaration, &certificates))
+                .and_then(|()| check_references(declaration, &certificates, &keypairs))
                 .and_then(|()| claims.add(declaration));
             related.map_err(|error| (index, error))?;
         }
@@ -49,9 +50,9 @@ struct Expander {
 impl Expander {
     fn expand_all(&mut self, declaration: &mut Declaration) -> Result<()> {
         let anchors = declaration.certificate.iter_mut().map(|own| &mut own.anchors);
-        for sources in
-            declaration.outputs.iter_mut().map(|output| &mut output.sources).chain(anchors)
-        {
+        let published = declaration.publication.iter_mut().map(|own| &mut own.sources);
+        let built = declaration.outputs.iter_mut().map(|output| &mut output.sources);
+        for sources in built.chain(anchors).chain(published) {
             *sources = self.expand(sources, &mut Vec::new())?;
         }
         Ok(())
@@ -86,13 +87,25 @@ impl Expander {
     }
 }
 
-fn check_references(declaration: &Declaration, certificates: &HashSet<Handle>) -> Result<()> {
+fn check_references(
+    declaration: &Declaration,
+    certificates: &HashSet<Handle>,
+    keypairs: &HashSet<Handle>,
+) -> Result<()> {
+    if let Some(name) = declaration.keypair.as_ref().and_then(|own| certificates.get(&own.name)) {
+        bail!("key:{name} is the key of [cert.{name}] already; rename one of them");
+    }
     for source in declaration.inputs() {
-        if let Source::Key(name) | Source::Cert(name) = source {
-            ensure!(
+        match source {
+            Source::Cert(name) => ensure!(
                 certificates.contains(name),
                 "{source} needs a [cert.{name}] that is not absent"
-            );
+            ),
+            Source::Key(name) | Source::PublicKey(name) => ensure!(
+                certificates.contains(name) || keypairs.contains(name),
+                "{source} needs a [cert.{name}] or a [keypair.{name}] that is not absent"
+            ),
+            _ => {}
         }
     }
     let has_certificate = declaration.certificates().next().is_some();
@@ -144,7 +157,7 @@ impl Claims {
 fn may_agree(first: &[Source], second: &[Source]) -> bool {
     let [first, second] = [first, second].map(|sources| sources.iter().collect::<BTreeSet<_>>());
     let differing: Vec<_> = first.symmetric_difference(&second).collect();
-    !differing.iter().any(|source| matches!(source, Source::Key(_) | Source::Cert(_)))
+    !differing.iter().any(|source| source.is_of_pair())
         && (differing.is_empty()
             || differing.iter().any(|source| matches!(source, Source::Anchors(_))))
 }

@@ -30,6 +30,10 @@ struct Top {
     #[serde(default)]
     cert: Tables<Handle, CertTable>,
     #[serde(default)]
+    keypair: Tables<Handle, keys::KeypairTable>,
+    #[serde(default)]
+    publish: Tables<Handle, keys::PublishTable>,
+    #[serde(default)]
     bundle: Tables<Handle, BundleTable>,
     #[serde(default)]
     trust: Tables<Handle, TrustTable>,
@@ -40,7 +44,7 @@ macro_rules! table {
     ($name:ident { $($key:ident: $type:ty,)* }) => {
         #[derive(Default, Deserialize)]
         #[serde(default, deny_unknown_fields)]
-        struct $name {
+        pub(super) struct $name {
             $($key: $type,)*
             absent: bool,
             check: Option<Command>,
@@ -76,17 +80,21 @@ macro_rules! table {
                     group: self.reload_group.take(),
                 };
                 let is_absent = self.absent;
-                Ok(Declaration { name, is_absent, certificate: None, outputs: Vec::new(), service })
+                let (certificate, keypair, publication, outputs) = Default::default();
+                Ok(Declaration { name, is_absent, certificate, keypair, publication, outputs, service })
             }
         }
     };
 }
 
+// After the macro, which it uses.
+mod keys;
+
 table!(CertTable {
     policy: Option<Handle>,
     names: Option<Vec<String>>,
     subject: Option<String>,
-    key_type: KeyType,
+    key_type: Option<KeyType>,
     reuse_key: bool,
     key_file: Option<FilePath>,
     cert_file: Option<FilePath>,
@@ -132,6 +140,12 @@ pub(super) fn read(sources: &Sources) -> Result<Config, Invalid> {
     for (name, table) in top.cert {
         add("cert", &name, table.span(), cert(&name, table.into_inner(), &mut facts))?;
     }
+    for (name, table) in top.keypair {
+        add("keypair", &name, table.span(), keys::keypair(&name, table.into_inner()))?;
+    }
+    for (name, table) in top.publish {
+        add("publish", &name, table.span(), keys::publish(&name, table.into_inner()))?;
+    }
     for (name, table) in top.bundle {
         add("bundle", &name, table.span(), bundle(&name, table.into_inner()))?;
     }
@@ -149,12 +163,7 @@ fn cert(name: &Handle, mut table: CertTable, facts: &mut Facts) -> Result<Declar
     let mut declaration = table.declare(format!("cert.{name}"))?;
     let anchors = table.ca_from.unwrap_or_else(|| vec![Source::Anchors(name.clone())]);
     let (key, chain) = (Source::Key(name.clone()), Source::Cert(name.clone()));
-    let ownership = Ownership {
-        owner: table.owner,
-        group: table.group,
-        mode_with_key: table.mode.map_or(PRIVATE, |mode| mode.0),
-        mode_without_key: PUBLIC,
-    };
+    let ownership = Ownership::of_pair(table.owner, table.group, table.mode);
     for (path, sources) in [
         (table.key_file, vec![key.clone()]),
         (table.cert_file, vec![chain.clone()]),
@@ -216,13 +225,21 @@ fn trust(name: &Handle, mut table: TrustTable) -> Result<Declaration> {
     Ok(declaration)
 }
 
+impl Ownership {
+    /// `mode` is that of the files that hold the key.
+    fn of_pair(owner: Option<Account>, group: Option<Account>, mode: Option<Mode>) -> Self {
+        let mode_with_key = mode.map_or(PRIVATE, |mode| mode.0);
+        Self { owner, group, mode_with_key, mode_without_key: PUBLIC }
+    }
+}
+
 fn output(place: Place, sources: Vec<Source>, ownership: Ownership) -> Output {
     Output { place, sources, ownership, is_shared: false }
 }
 
 fn anchors_only(key: &str, sources: &[Source]) -> Result<()> {
     ensure!(!sources.is_empty(), r#"`{key}` needs a source, as in {key} = ["mine:ca/main"]"#);
-    match sources.iter().find(|source| matches!(source, Source::Key(_) | Source::Cert(_))) {
+    match sources.iter().find(|source| source.is_of_pair()) {
         Some(source) => bail!("`{key}` takes CA certificates, and {source} is none"),
         None => Ok(()),
     }

@@ -22,10 +22,11 @@ impl FromStr for Source {
                 FilePath::try_from(path.to_owned()).map(|path| Self::File(path.0))
             }
             Some(("key", name)) => name.parse().map(Self::Key),
+            Some(("public_key", name)) => name.parse().map(Self::PublicKey),
             Some(("cert", name)) => name.parse().map(Self::Cert),
             None if text.trim() == "system" => Ok(Self::System),
             _ => Err(invalid!(
-                "{} is not a source: use mine:NAME, file:PATH, cert:NAME, key:NAME or system",
+                "{} is not a source: use mine:NAME, file:PATH, cert:NAME, key:NAME, public_key:NAME or system",
                 quoted(text)
             )),
         }

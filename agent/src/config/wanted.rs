@@ -39,8 +39,8 @@ impl Wanted {
 pub(crate) struct Template {
     pub(super) policy: Handle,
     pub(super) names: Vec<String>,
-    pub(super) subject: Option<String>,
-    pub(super) key_type: KeyType,
+    pub(crate) subject: Option<String>,
+    pub(crate) key_type: Option<KeyType>,
 }
 
 impl Template {
@@ -67,7 +67,8 @@ impl Template {
         ensure!(!names.is_empty(), "the certificate would have no name; add one to `names`");
         let subject = subject.without_long_names(&names);
         subject.check()?;
-        Ok(Wanted { policy: self.policy.clone(), names, subject, key_type: self.key_type })
+        let key_type = self.key_type.unwrap_or_default();
+        Ok(Wanted { policy: self.policy.clone(), names, subject, key_type })
     }
 }
 
@@ -135,7 +136,7 @@ mod tests {
         facts.0.insert("ipv6".into(), None);
         let names = names.iter().map(ToString::to_string).collect();
         let (policy, subject) = ("host".parse()?, subject.map(str::to_owned));
-        Template { policy, names, subject, key_type: KeyType::default() }.fill(&mut facts)
+        Template { policy, names, subject, key_type: None }.fill(&mut facts)
     }
 
     #[test]

@@ -9,8 +9,8 @@ use certmine_common::name::Handle;
 use certmine_common::time::{Span, Timestamp};
 use certmine_proto::agents_client::AgentsClient;
 use certmine_proto::{
-    AdoptRequest, Interest, MineEntry, Orders, Report, SignReply, SignRequest, SyncRequest,
-    TurnReply, TurnRequest, TurnResult, Update,
+    AdoptRequest, Interest, MineEntry, Orders, PublishRequest, Report, SignReply, SignRequest,
+    SyncRequest, TurnReply, TurnRequest, TurnResult, Update,
 };
 use futures_util::{FutureExt, stream};
 use tokio::sync::mpsc;
@@ -140,6 +140,10 @@ impl Session {
 
     pub(crate) async fn adopt(&mut self, request: AdoptRequest) -> Result<SignReply, Status> {
         within(CALL_TIMEOUT, self.client.adopt(request)).await.map(Response::into_inner)
+    }
+
+    pub(crate) async fn publish(&mut self, request: PublishRequest) -> Result<(), Status> {
+        within(CALL_TIMEOUT, self.client.publish(request)).await.map(drop)
     }
 
     pub(crate) fn sign(

@@ -37,7 +37,7 @@ impl Pass<'_> {
         let (mut together, mut alone) = (Vec::new(), Vec::new());
         let targets = self.plan(items);
         for (item, target) in items.iter_mut().zip(targets) {
-            let target = match target {
+            let mut target = match target {
                 Some(Ok(target)) => target,
                 Some(Err(blocked)) => {
                     item.outcome.block(blocked);
@@ -45,6 +45,10 @@ impl Pass<'_> {
                 }
                 None => continue,
             };
+            if let Err(error) = self.move_in(item, &mut target) {
+                item.outcome.fail(error);
+                continue;
+            }
             let retry = item.record.failure.as_ref().map(|failure| failure.retry);
             let is_paused = !self.options.is_eager
                 && retry.is_some_and(|retry| !retry.is_due(Timestamp::now()));
@@ -54,7 +58,10 @@ impl Pass<'_> {
             match step {
                 Step::Keep => job.settle(),
                 Step::Pause => self.note_pause(job.item),
-                _ if self.options.is_dry => job.foretell(),
+                _ if self.options.is_dry => {
+                    job.item.outcome.backups = self.back_up(&job.target).unwrap_or_default();
+                    job.foretell();
+                }
                 Step::Deploy => together.push(job),
                 Step::DeployAlone => alone.push(vec![job]),
             }
@@ -138,6 +145,7 @@ impl Pass<'_> {
 
     fn install(&mut self, job: &mut Job<'_, '_>) -> Result<()> {
         let has_service = job.has_service();
+        job.item.outcome.backups = self.back_up(&job.target)?;
         let Job { item, target, may_return, .. } = job;
         let (declaration, before) = (item.declaration, item.record.clone());
         let record = &mut item.record;
@@ -271,7 +279,10 @@ impl Job<'_, '_> {
     fn settle(&mut self) {
         let record = &mut self.item.record;
         match self.item.declaration.is_absent {
-            true => *record = Record { turn: record.turn.take(), ..Record::default() },
+            true => {
+                let (turn, published) = (record.turn.take(), record.published);
+                *record = Record { turn, published, ..Record::default() };
+            }
             false => record.settle(std::mem::take(&mut self.target.snapshot)),
         }
     }

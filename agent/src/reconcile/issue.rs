@@ -28,6 +28,7 @@ impl Pass<'_> {
     }
 
     pub(super) async fn obtain_certificates(&mut self, items: &mut [Item<'_>]) -> Result<()> {
+        let undecided = self.adopt_certificates(items).await?;
         let mut facts = Facts::of(&self.identity.id);
         // The answer to a request from long ago may be expired or revoked, and needs a second round.
         for is_eager in [self.options.is_eager, false] {
@@ -35,6 +36,9 @@ impl Pass<'_> {
                 self.link.session.as_mut().is_some_and(|session| session.take_news());
             let mut requests = Vec::new();
             for (index, item) in items.iter_mut().enumerate().filter(|(_, item)| item.is_usable()) {
+                if undecided.contains(&index) {
+                    continue;
+                }
                 match self.prepare(item, &mut facts, is_eager || should_retry).await {
                     Ok(request) => requests.extend(request.map(|request| (index, request))),
                     Err(error) => item.outcome.fail(error),
@@ -145,7 +149,7 @@ async fn new_request(
     Ok(Request { reason, wanted, key, csr, nonce: random::bytes(), answer: None })
 }
 
-async fn generate(key_type: KeyType) -> Result<PrivateKey> {
+pub(super) async fn generate(key_type: KeyType) -> Result<PrivateKey> {
     let generate = move || PrivateKey::generate(key_type);
     Ok(match key_type.algorithm() {
         // This can take seconds, in which the connection must still answer pings.
@@ -158,7 +162,7 @@ async fn generate(key_type: KeyType) -> Result<PrivateKey> {
 fn take_reply(record: &mut Record, reply: Result<SignReply, Status>) -> bool {
     let Some(request) = &mut record.request else { return false };
     let error = match reply.map(|reply| reply.outcome) {
-        Ok(Some(Reply::Issued(issued))) => match accept(request, issued) {
+        Ok(Some(Reply::Issued(issued))) => match accept(&request.wanted, &request.key, issued) {
             Ok(credential) => {
                 (record.credential, record.request) = (Some(credential), None);
                 return true;
@@ -184,16 +188,16 @@ fn take_reply(record: &mut Record, reply: Result<SignReply, Status>) -> bool {
     false
 }
 
-fn accept(request: &Request, issued: Issued) -> Result<Credential> {
+pub(super) fn accept(wanted: &Wanted, key: &PrivateKey, issued: Issued) -> Result<Credential> {
     let mut chain = issued.chain.into_iter().map(|der| Certificate::from_der(der.into()));
     let leaf = chain.next().context("its chain is empty")??;
-    ensure!(leaf.public_key == request.key.public_key()?, "it is for another key");
-    if !request.wanted.has_names(&leaf.names) {
-        bail!("it is for {}, not for {}", list(&leaf.names), list(&request.wanted.names));
+    ensure!(leaf.public_key == key.public_key()?, "it is for another key");
+    if !wanted.has_names(&leaf.names) {
+        bail!("it is for {}, not for {}", list(&leaf.names), list(&wanted.names));
     }
     Ok(Credential {
-        wanted: request.wanted.clone(),
-        key: request.key.clone(),
+        wanted: wanted.clone(),
+        key: key.clone(),
         leaf,
         intermediates: chain.collect::<Result<_, _>>()?,
         ca: issued.ca.parse()?,

@@ -1,11 +1,15 @@
 //! One pass: catch up with the master, request certificates, plan, deploy and report.
 
+mod adopt;
 mod deploy;
+mod foreign;
 mod install;
 mod interest;
 mod issue;
+mod keypair;
 mod outcome;
 mod plan;
+mod publish;
 mod remind;
 mod render;
 mod report;
@@ -125,7 +129,9 @@ pub(crate) async fn run(
     let mut items = load_items(state, config);
 
     pass.catch_up(&items).await?;
+    pass.obtain_keys(&mut items).await;
     pass.obtain_certificates(&mut items).await?;
+    pass.publish(&mut items).await?;
     pass.deploy(&mut items).await;
     pass.end_turns(&mut items).await;
 

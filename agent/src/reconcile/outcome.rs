@@ -3,12 +3,14 @@
 use std::fmt::Display;
 use std::path::PathBuf;
 
+use certmine_common::mine::MineName;
 use certmine_common::name::AgentId;
 use certmine_common::serial::Serial;
 use certmine_common::text::{count, list, printable};
 use certmine_common::time::Timestamp;
 use serde::{Serialize, Serializer};
 
+use super::foreign::Backup;
 use super::sources::Blocked;
 use crate::link::{Link, MAX_TEXT, Trouble};
 use crate::state::{Reason, Record};
@@ -52,7 +54,16 @@ pub(crate) struct Outcome {
     pub(crate) changed: bool,
     /// Those written or removed.
     pub(crate) files: Vec<PathBuf>,
+    /// Of files that were there before the agent.
+    pub(crate) backups: Vec<Backup>,
     pub(crate) issued: bool,
+    /// It has taken over the key or the certificate that was in place.
+    pub(crate) adopted: bool,
+    /// Why it has not.
+    pub(crate) not_adopted: Option<String>,
+    pub(crate) made_key: bool,
+    /// The entry that it has set or, if absent, deleted.
+    pub(crate) published: Option<MineName>,
     /// Why it still needs a new certificate.
     pub(crate) needs: Option<Reason>,
     pub(crate) reloaded: bool,
@@ -124,12 +135,25 @@ impl Outcome {
             });
         }
         self.changed |= self.issued || !self.files.is_empty();
+        self.changed |= self.adopted || self.made_key || self.published.is_some();
     }
 
     /// What happened, in a few words. With `is_dry`, what would.
     pub(crate) fn describe(&self, is_dry: bool, now: Timestamp) -> String {
         let tense = |done: &'static str, to_do| if is_dry { to_do } else { done };
         let mut parts = Vec::new();
+        let adopted = tense("adopted what was in place", "would offer to adopt what is in place");
+        parts.extend(self.adopted.then(|| adopted.to_owned()));
+        parts.extend(
+            self.not_adopted
+                .as_ref()
+                .map(|why| format!("cannot adopt the certificate in place: {why}")),
+        );
+        parts.extend(self.made_key.then(|| tense("made a key", "would make a key").to_owned()));
+        parts.extend(self.published.as_ref().map(|entry| match self.absent {
+            true => format!("{} {entry}", tense("withdrew", "would withdraw")),
+            false => format!("{} {entry}", tense("published", "would publish")),
+        }));
         parts.extend(self.issued.then(|| "got a new certificate".to_owned()));
         if let (Some(reason), None, None) = (self.needs, &self.waiting, &self.error) {
             parts.push(format!(
@@ -150,6 +174,10 @@ impl Outcome {
                 }
                 many => format!("{verb} {}", count(many, "file")),
             });
+        }
+        for Backup { file, backup } in &self.backups {
+            let verb = tense("backed up", "would back up");
+            parts.push(format!("{verb} the old {} as {}", file.display(), backup.display()));
         }
         parts.extend(self.reloaded.then(|| tense("reloaded", "would reload").to_owned()));
         parts.extend(self.waiting.as_ref().map(|reason| format!("waiting: {reason}")));

@@ -1,13 +1,10 @@
 //! Telling a master that was restored from a backup what it has lost.
 
-use certmine_common::{Invalid, csr};
+use certmine_proto::MineEntry;
 use certmine_proto::sign_reply::Outcome;
-use certmine_proto::{AdoptRequest, MineEntry};
 use tonic::Status;
 
-use super::{Item, Pass};
-use crate::config::Certified;
-use crate::state::Credential;
+use super::{Item, Pass, adopt};
 
 /// Within the size of one message.
 const MAX_HELD: usize = 3 << 20;
@@ -25,7 +22,7 @@ impl Pass<'_> {
             if let (Some(certified), Some(held)) =
                 (&item.declaration.certificate, &item.record.credential)
                 && unknown.iter().any(|serial| serial == held.leaf.serial.as_str())
-                && let Ok(request) = adoption(certified, held)
+                && let Ok(request) = adopt::request(certified, &held.wanted, &held.key, &held.leaf)
             {
                 // One that the master refuses stays in use, and its renewal is on record again.
                 if let Some(Outcome::Issued(issued)) = session.adopt(request).await?.outcome {
@@ -49,13 +46,4 @@ impl Pass<'_> {
         }
         Ok(())
     }
-}
-
-fn adoption(certified: &Certified, held: &Credential) -> Result<AdoptRequest, Invalid> {
-    Ok(AdoptRequest {
-        declaration: certified.name.to_string(),
-        policy: held.wanted.policy.to_string(),
-        csr: csr::create(&held.key, &held.leaf.subject()?, &held.leaf.names)?.into(),
-        certificate: held.leaf.der().to_vec().into(),
-    })
 }

@@ -25,7 +25,9 @@ fn declaration(item: &Item<'_>, credentials: &Credentials<'_>) -> DeclarationRep
     let mut patterns: BTreeSet<_> =
         declared.filter_map(|source| credentials.pattern_of(source)).collect();
     patterns.extend(record.installed.patterns.iter().cloned());
-    let is_empty = record.installed == Default::default();
+    let is_empty = record.installed == Default::default()
+        && record.key.is_none()
+        && record.published.is_none();
     let is_gone =
         declaration.is_absent && is_empty && outcome.error.is_none() && outcome.waiting.is_none();
     DeclarationReport {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
 use anyhow::{Context, anyhow};
+use certmine_common::key::PrivateKey;
 use certmine_common::material::Material;
 use certmine_common::mine::{MineName, MinePattern};
 use certmine_common::name::Handle;
@@ -64,13 +65,26 @@ pub(super) struct Part {
 pub(super) struct Sources<'a> {
     pub(super) disk: &'a dyn Disk,
     pub(super) credentials: Credentials<'a>,
+    /// The key of each `[keypair.NAME]`, once it has one.
+    keypairs: HashMap<&'a Handle, Option<&'a PrivateKey>>,
     mine: &'a Mine,
     read: HashMap<Source, Result<Rc<Part>, Blocked>>,
 }
 
 impl<'a> Sources<'a> {
     pub(super) fn new(disk: &'a dyn Disk, mine: &'a Mine, items: &'a [Item<'_>]) -> Self {
-        Self { disk, credentials: Credentials::of(items), mine, read: HashMap::new() }
+        let paired = |item: &'a Item<'_>| {
+            Some((&item.declaration.keypair.as_ref()?.name, item.record.key.as_ref()))
+        };
+        let keypairs = items.iter().filter_map(paired).collect();
+        Self { disk, credentials: Credentials::of(items), keypairs, mine, read: HashMap::new() }
+    }
+
+    fn key(&self, name: &Handle) -> Result<&'a PrivateKey, Blocked> {
+        match self.keypairs.get(name) {
+            Some(key) => Ok(key.with_context(|| format!("keypair.{name} has no key yet"))?),
+            None => Ok(&self.credentials.get(name)?.1.key),
+        }
     }
 
     pub(super) fn gather(&mut self, sources: &[Source]) -> Result<Vec<Rc<Part>>, Blocked> {
@@ -93,7 +107,11 @@ impl<'a> Sources<'a> {
         match source {
             Source::Mine(pattern) => return self.load_from_mine(pattern),
             Source::Anchors(name) => return Err(Blocked::NoCertificate(name.clone())),
-            Source::Key(name) => material.keys.push(self.credentials.get(name)?.1.key.clone()),
+            Source::Key(name) => material.keys.push(self.key(name)?.clone()),
+            Source::PublicKey(name) => {
+                let key = self.key(name)?.public_key();
+                material.public_keys.push(key.with_context(|| format!("cannot use {source}"))?);
+            }
             Source::Cert(name) => material.certificates = self.credentials.get(name)?.1.chain(),
             Source::System => {
                 material.certificates = Store::of_this_system(self.disk)?.own_roots(self.disk)?;

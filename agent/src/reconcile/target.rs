@@ -16,7 +16,7 @@ use nix::unistd::{Group, User, geteuid};
 
 use super::plan::Known;
 use super::sources::{Blocked, Part, Sources, suspects};
-use super::{Item, render};
+use super::{Item, foreign, render};
 use crate::config::{Account, Output, Ownership, Place, Source};
 use crate::schedule::last_sixth;
 use crate::service::Expected;
@@ -32,6 +32,10 @@ pub(super) struct Target {
     pub(super) previous: Files,
     /// The disk holds what was last installed, and putting it back would disturb nobody else.
     pub(super) is_reversible: bool,
+    /// The paths that the agent has never written, whatever is there.
+    pub(super) foreign: BTreeSet<PathBuf>,
+    /// The service has its key or its certificate already, from before the agent came.
+    pub(super) is_moving_in: bool,
     pub(super) store: Option<&'static Store>,
     /// The certificates that leave the store.
     pub(super) distrusted: BTreeSet<Fingerprint>,
@@ -57,6 +61,7 @@ pub(super) struct Planner<'a> {
     known: Known<'a>,
     /// The files of the declarations that are not absent.
     declared: BTreeSet<&'a PathBuf>,
+    own_paths: BTreeSet<&'a Path>,
     /// Which declaration first planned each shared file, and with what content.
     claims: HashMap<&'a Path, (&'a str, Fingerprint)>,
     accounts: HashMap<(&'static str, String), u32>,
@@ -66,7 +71,15 @@ impl<'a> Planner<'a> {
     pub(super) fn new(sources: Sources<'a>, known: Known<'a>, items: &'a [Item<'_>]) -> Self {
         let present = items.iter().filter(|item| !item.declaration.is_absent);
         let declared = present.flat_map(|item| item.declaration.files()).collect();
-        Self { sources, known, declared, claims: HashMap::new(), accounts: HashMap::new() }
+        let own_paths = foreign::own_paths(items);
+        Self {
+            sources,
+            known,
+            declared,
+            own_paths,
+            claims: HashMap::new(),
+            accounts: HashMap::new(),
+        }
     }
 
     pub(super) fn target(&mut self, item: &'a Item<'_>) -> Result<Target, Blocked> {
@@ -101,9 +114,14 @@ impl<'a> Planner<'a> {
         for path in
             item.declaration.files().chain(recorded).filter(|path| !self.declared.contains(path))
         {
+            self.note_foreign(&mut target, path);
             self.compare(&mut target, path, None)?;
         }
         Ok(target)
+    }
+
+    fn note_foreign(&self, target: &mut Target, path: &Path) {
+        target.foreign.extend((!self.own_paths.contains(path)).then(|| path.to_owned()));
     }
 
     fn note_certificate(&self, snapshot: &mut Snapshot, name: &Handle) -> Result<(), Blocked> {
@@ -156,10 +174,12 @@ impl<'a> Planner<'a> {
     ) -> Result<()> {
         let materials: Vec<_> = parts.iter().map(|part| &part.material).collect();
         let has_key = materials.iter().any(|material| !material.keys.is_empty());
-        let file = File {
+        let mut file = File {
             bytes: render::pem(&materials),
             access: self.access(&output.ownership, has_key)?,
         };
+        foreign::keep_equivalent(self.sources.disk, target, item, (output, path), &mut file);
+        self.note_foreign(target, path);
         let actual = self.compare(target, path, Some(file))?;
 
         let installed = item.record.installed.files.get(path);
@@ -173,7 +193,8 @@ impl<'a> Planner<'a> {
         let is_paired =
             has_key || output.sources.iter().any(|source| matches!(source, Source::Cert(_)));
         target.is_reversible &= !is_paired;
-        let content = target.snapshot.files[path].content;
+        let Snapshot { files, kept, .. } = &target.snapshot;
+        let content = *kept.get(path).unwrap_or(&files[path].content);
         match *self.claims.entry(path).or_insert((&item.declaration.name, content)) {
             (_, first) if first == content => Ok(()),
             (other, _) => {

@@ -26,6 +26,10 @@ pub(crate) struct Record {
     /// The latest that was issued, in place or not.
     pub(crate) credential: Option<Credential>,
     pub(crate) request: Option<Request>,
+    /// Of a `[keypair.NAME]`.
+    pub(crate) key: Option<PrivateKey>,
+    /// Stands for what the master last held of a `[publish.NAME]`.
+    pub(crate) published: Option<Fingerprint>,
     /// What the files hold.
     pub(crate) installed: Snapshot,
     /// What they held when check, reload and verify last passed.
@@ -139,6 +143,8 @@ pub(crate) enum Answer {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Snapshot {
     pub(crate) files: BTreeMap<PathBuf, Mark>,
+    /// Those that were found and left as they are, each with what would have been written.
+    pub(crate) kept: BTreeMap<PathBuf, Fingerprint>,
     pub(crate) patterns: BTreeSet<MinePattern>,
     pub(crate) mine: BTreeMap<MineName, u64>,
     pub(crate) serials: BTreeSet<Serial>,

@@ -27,7 +27,7 @@ use crate::groups::{self, Turn};
 use crate::issuance::inventory::Owner;
 use crate::issuance::requests::Ask;
 use crate::session::Session;
-use crate::{issuance, mine};
+use crate::{issuance, mine, publishing};
 
 const LONGEST_HOLD: Duration = Duration::from_secs(50);
 
@@ -93,6 +93,15 @@ impl Agents for Api {
             ask(&peer, &request.declaration, &request.policy, &request.csr, &request.certificate)?;
         let certificate = Certificate::from_der(request.certificate.into()).map_err(Error::from)?;
         reply(issuance::adoption::adopt(&self.master, &peer, &ask, &certificate).await?)
+    }
+
+    async fn publish(&self, request: Request<proto::PublishRequest>) -> Reply<Empty> {
+        let (peer, proto::PublishRequest { name, content }) = request.by_agent()?;
+        match content.is_empty() {
+            true => publishing::withdraw(&self.master, &peer, &parse(&name)?).await?,
+            false => publishing::publish(&self.master, &peer, &parse(&name)?, &content).await?,
+        }
+        reply(Empty {})
     }
 
     async fn take_turn(&self, request: Request<TurnRequest>) -> Reply<TurnReply> {

@@ -182,7 +182,7 @@ impl Cli {
                 if self.json { print_json(&json!({ "pin": pin })) } else { print(pin) }?;
             }
             Command::Check => {
-                let Config { policies, groups, .. } = Config::load(&self.config)?;
+                let Config { policies, groups, publications, .. } = Config::load(&self.config)?;
                 match self.json {
                     true => print_json(
                         &json!({ "valid": true, "policies": Vec::from_iter(policies.keys()), "groups": Vec::from_iter(groups.keys()) }),
@@ -190,7 +190,7 @@ impl Cli {
                     false => print(format_args!(
                         "{} is valid, with {}",
                         self.config.display(),
-                        count(policies.len() + groups.len(), "rule")
+                        count(policies.len() + groups.len() + publications.len(), "rule")
                     )),
                 }?;
             }

@@ -2,9 +2,9 @@
 
 use certmine_common::certificate::Certificate;
 
-use super::Answer;
-use super::inventory::{Issued, Slot};
+use super::inventory::{Issued, Slot, Unowned};
 use super::requests::Ask;
+use super::{Answer, Compromised};
 use crate::agents::Peer;
 use crate::authority::Ca;
 use crate::authority::publish::{CrlState, Revoked};
@@ -63,8 +63,19 @@ async fn record(
 
     let serial = &certificate.serial;
     let issued = match tx.get::<Issued>(serial).await? {
+        Some(known) if known.der != certificate.der() => {
+            return Err(refused!("another certificate is on record with its serial"));
+        }
+        Some(Issued { revoked: Some(_), owner: None, .. }) => {
+            return Err(refused!("it is revoked"));
+        }
+        Some(Issued { superseded: true, .. }) => return Err(refused!("it has been replaced")),
         Some(known) if known.owner.as_ref() == Some(&ask.owner) => {
             return Ok(Answer::Issued(Box::new(known), signer));
+        }
+        // From `cert sign`. The host has its key, and renews it from now on.
+        Some(known @ Issued { owner: None, .. }) => {
+            Issued { policy: permit.name().clone(), ..known }
         }
         Some(_) => return Err(refused!("it is on record for someone else")),
         None => {
@@ -77,6 +88,12 @@ async fn record(
         .get::<Revoked>(format!("{}/{serial}", signer.keys[0]))
         .await?
         .map(|entry| (entry.at, entry.reason));
+    if let (None, Some(Compromised(other))) =
+        (revoked, tx.get(certificate.public_key.fingerprint()).await?)
+    {
+        return Err(refused!("its key was revoked as compromised, with the certificate {other}"));
+    }
+    tx.delete::<Unowned>(serial);
     let slot = tx.get::<Slot>(&ask.owner).await?.unwrap_or_default();
     let issued =
         Issued { owner: Some(ask.owner.clone()), previous: slot.latest.clone(), revoked, ..issued };
