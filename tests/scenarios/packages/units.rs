@@ -104,3 +104,16 @@ fn the_master_is_confined_and_the_agent_is_not() {
     machine.sh(by_hand).succeeds();
     assert_eq!(machine.dir.read("foreign"), "");
 }
+
+#[test]
+fn the_state_can_be_elsewhere_and_a_purge_names_that_place() {
+    let machine = installed();
+    let script = r"install -d -o certmine -g certmine -m 700 /srv/certmine
+        certmine init --name pki.example.com --state-dir /srv/certmine
+        printf '[Service]\nReadWritePaths=/srv/certmine\n' > place
+        install -Dm644 place /etc/systemd/system/certmine.service.d/place.conf
+        systemctl daemon-reload; systemctl start certmine; certmine ca create lab";
+    machine.sh(script).succeeds();
+    machine.sh("dpkg --purge certmine-master").succeeds().says("kept in /srv/certmine");
+    assert!(machine.has("/srv/certmine/master.key"));
+}
