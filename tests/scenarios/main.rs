@@ -12,7 +12,9 @@
 //! | Events only wake the agent | `daemon` |
 #![cfg(test)]
 
+mod access;
 mod approval;
+mod audit;
 mod backup;
 mod boundaries;
 mod certificates;
@@ -28,6 +30,8 @@ mod groups;
 mod identity;
 mod link;
 mod mine;
+mod monitoring;
+mod operators;
 mod outputs;
 mod packages;
 mod permissions;

@@ -1,4 +1,4 @@
-//! A client of the agents' protocol, for calls that the real agent would never make.
+//! A client of the protocol, for calls that the real programs would never make.
 
 use std::sync::LazyLock;
 
@@ -7,16 +7,22 @@ use certmine_common::channel::Channel;
 use certmine_common::key::{KeyType, PrivateKey};
 use certmine_common::name::Name;
 use certmine_common::subject::Subject;
-use certmine_common::tls::{Trust, client_config};
+use certmine_common::tls::{Holder, Trust, client_config};
 use certmine_common::{csr, random};
 use certmine_proto::agents_client::AgentsClient;
 use certmine_proto::enrolment_client::EnrolmentClient;
+use certmine_proto::logins_client::LoginsClient;
 use certmine_proto::sign_reply::Outcome;
-use certmine_proto::{EnrolReply, EnrolRequest, Interest, SignRequest, SyncRequest, Update};
+use certmine_proto::{
+    EnrolReply, EnrolRequest, Interest, LoginReply, LoginRequest, SignRequest, SyncRequest, Update,
+};
 use futures_util::stream;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::mpsc;
-use tonic::{Response, Status, Streaming};
+use tonic::{Request, Response, Status, Streaming};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
 
 use crate::Master;
 use crate::wait::DEADLINE;
@@ -47,6 +53,47 @@ impl Client {
         let reply = Self::anonymous(master).enrol(&key, id, &token).expect("the token is good");
         let identity = Certificate::from_der(reply.certificate.into()).expect("an identity");
         Self::connect(master, Some((&key, &identity))).expect("the master takes its own agent")
+    }
+
+    /// Connected as a new accepted operator.
+    pub fn operator(master: &Master, name: &str, role: &str) -> Self {
+        Self::operator_with(master, &Self::new_key(), name, role)
+    }
+
+    pub fn operator_with(master: &Master, key: &PrivateKey, name: &str, role: &str) -> Self {
+        let login = || Self::anonymous(master).login(key, name).expect("anyone may log in");
+        assert!(login().certificate.is_empty(), "{name} got an identity while pending");
+        let fingerprint = key.public_key().expect("a key").fingerprint();
+        let accept = format!("operator accept {name} --role {role} --fingerprint {fingerprint}");
+        master.run(&accept).succeeds();
+        let identity = Certificate::from_der(login().certificate.into()).expect("an identity");
+        Self::connect(master, Some((key, &identity))).expect("the master takes its own operator")
+    }
+
+    pub fn login(&self, key: &PrivateKey, name: &str) -> Result<LoginReply, Status> {
+        let mark = Holder::Operator(name.parse().expect("a name")).mark();
+        let csr = csr::create(key, &Subject::default(), &[mark]).expect("a request").into();
+        block_on(LoginsClient::new(self.0.clone()).login(LoginRequest { csr }))
+            .map(Response::into_inner)
+    }
+
+    /// Makes any call with an empty message, and reads the first answer.
+    pub fn call(&self, path: &str) -> Result<(), Status> {
+        let path = path.parse().expect("a path");
+        let mut grpc = tonic::client::Grpc::new(self.0.clone());
+        block_on(async {
+            grpc.ready().await.expect("the connection is open");
+            let codec = tonic_prost::ProstCodec::<(), ()>::default();
+            let mut answers = grpc.server_streaming(Request::new(()), path, codec).await?;
+            answers.get_mut().message().await.map(drop)
+        })
+    }
+
+    /// What gRPC's health check says.
+    pub fn is_serving(&self) -> bool {
+        let answer =
+            block_on(HealthClient::new(self.0.clone()).check(HealthCheckRequest::default()));
+        answer.expect("anyone may ask").get_ref().status() == ServingStatus::Serving
     }
 
     pub fn new_key() -> PrivateKey {

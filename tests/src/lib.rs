@@ -20,6 +20,7 @@ mod relay;
 mod service;
 mod traffic;
 mod wait;
+mod workstation;
 
 pub use binaries::{binary, cargo, workspace};
 pub use client::{Client, Stream};
@@ -35,3 +36,4 @@ pub use relay::Relay;
 pub use service::{Service, Software};
 pub use traffic::Traffic;
 pub use wait::{wait_for, wait_until};
+pub use workstation::Workstation;
