@@ -18,7 +18,7 @@ const ADMINS: Callers = [false, false, false, false, true];
 const TABLE: [(&str, Callers, &str); 6] = [
     ("Logins", STRANGERS, "Login"),
     ("Enrolment", HOSTS, "Enrol"),
-    ("Agents", AGENTS, "Sync Sign Adopt TakeTurn EndTurn"),
+    ("Agents", AGENTS, "Sync Sign Adopt Publish TakeTurn EndTurn"),
     (
         "Operators",
         VIEWERS,
@@ -116,6 +116,17 @@ fn an_open_connection_follows_its_operators_record() {
     // The name comes back with another key.
     assert!(is_let_in(&Client::operator(&master, "ada", "admin"), status));
     assert!(!is_let_in(&client, status));
+}
+
+#[test]
+fn a_call_that_was_held_open_cannot_be_finished_after_a_revocation() {
+    let master = Master::start();
+    let client = Client::operator(&master, "ada", "viewer");
+    let [before, after] = [(); 2].map(|()| client.begin_call("/certmine.v1.Operators/GetStatus"));
+    master.run("operator list").succeeds();
+    before().unwrap();
+    master.run("operator revoke ada").succeeds();
+    after().unwrap_err();
 }
 
 #[test]

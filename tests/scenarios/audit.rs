@@ -101,7 +101,7 @@ pending = '1s'
 [policy.brief]
 ca = 'main'
 names = ['{id}']
-lifetime = '3s'
+lifetime = '6s'
 ";
 
 #[test]

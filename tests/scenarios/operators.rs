@@ -40,6 +40,19 @@ fn an_approver_logs_in_and_decides_under_their_own_name() {
 }
 
 #[test]
+fn an_approver_cannot_move_an_admins_labels_to_another_key() {
+    let master = Master::start();
+    for host in [Host::new("db.test"), Host::new("db.test")] {
+        host.join(&master, &format!("--pin {}", master.pin())).exits(3);
+    }
+    master.run("agent label db.test role=db").succeeds();
+    let rival = &master.agent("db.test")["conflicts"][0]["fingerprint"];
+    let alice = Workstation::accepted(&master, "alice", "approver");
+    alice.run(&format!("agent accept --fingerprint {rival}")).succeeds().says("without the labels");
+    assert_eq!(master.agent("db.test")["labels"], serde_json::json!({}));
+}
+
+#[test]
 fn a_wrong_pin_or_a_damaged_login_loses_nothing() {
     let master = Master::start();
     let alice = Workstation::accepted(&master, "alice", "viewer");

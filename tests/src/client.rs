@@ -18,7 +18,7 @@ use certmine_proto::{
 };
 use futures_util::stream;
 use tokio::runtime::{Builder, Runtime};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tonic::{Request, Response, Status, Streaming};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -79,14 +79,25 @@ impl Client {
 
     /// Makes any call with an empty message, and reads the first answer.
     pub fn call(&self, path: &str) -> Result<(), Status> {
+        self.begin_call(path)()
+    }
+
+    /// The same, but the message goes only when the result is called.
+    pub fn begin_call(&self, path: &str) -> impl FnOnce() -> Result<(), Status> + use<> {
         let path = path.parse().expect("a path");
+        let (send, sent) = oneshot::channel::<()>();
         let mut grpc = tonic::client::Grpc::new(self.0.clone());
-        block_on(async {
+        let call = async move {
             grpc.ready().await.expect("the connection is open");
+            let message = Request::new(stream::once(async { sent.await.unwrap_or_default() }));
             let codec = tonic_prost::ProstCodec::<(), ()>::default();
-            let mut answers = grpc.server_streaming(Request::new(()), path, codec).await?;
-            answers.get_mut().message().await.map(drop)
-        })
+            grpc.streaming(message, path, codec).await?.get_mut().message().await.map(drop)
+        };
+        let call = RUNTIME.spawn(call);
+        move || {
+            drop(send);
+            block_on(call).expect("the call does not panic")
+        }
     }
 
     /// What gRPC's health check says.
@@ -149,10 +160,11 @@ impl Stream {
     }
 }
 
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    Builder::new_multi_thread().worker_threads(1).enable_all().build().expect("a runtime")
+});
+
 fn block_on<T>(call: impl Future<Output = T>) -> T {
-    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
-        Builder::new_multi_thread().worker_threads(1).enable_all().build().expect("a runtime")
-    });
     let limited = RUNTIME.block_on(async { tokio::time::timeout(DEADLINE, call).await });
     limited.expect("the master answers")
 }

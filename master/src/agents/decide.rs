@@ -51,6 +51,7 @@ impl Target {
 /// Accepting one of several keys that claim an ID rejects the others.
 pub async fn accept(tx: &mut Txn<'_>, target: &Target) -> Result<Outcome> {
     let (mut agent, id) = (Agent::get(tx, &target.id).await?, &target.id);
+    let mut message = "accepted";
     let rival = agent.rivals.iter_mut().find(|rival| rival.fingerprint == target.key);
     match (agent.state, rival) {
         (State::Revoked, _) => {
@@ -63,7 +64,13 @@ pub async fn accept(tx: &mut Txn<'_>, target: &Target) -> Result<Outcome> {
                 "{id} is accepted with another key; if the host was rebuilt, `certmine agent forget {id}` first"
             ));
         }
-        (_, Some(rival)) => std::mem::swap(rival, &mut agent.key),
+        (_, Some(rival)) => {
+            std::mem::swap(rival, &mut agent.key);
+            // Or an approver could take an admin's labels for a key of their own.
+            if !std::mem::take(&mut agent.labels).is_empty() {
+                message = "accepted, without the labels that were set for the other key";
+            }
+        }
         _ if agent.key.fingerprint != target.key => return Err(target.other_key(&agent)),
         (State::Accepted, None) => return Outcome::unchanged("already accepted"),
         (State::Pending | State::Rejected, None) => {}
@@ -72,7 +79,7 @@ pub async fn accept(tx: &mut Txn<'_>, target: &Target) -> Result<Outcome> {
     agent.rejected_keys.extend(agent.rivals.drain(..).map(|rival| rival.fingerprint));
     tx.put(id, &agent);
     target.event("agent.accepted").log(tx);
-    Outcome::changed("accepted")
+    Outcome::changed(message)
 }
 
 /// Turns down a pending claim, or a rival's claim to any ID.

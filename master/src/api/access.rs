@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use certmine_common::certificate::Certificate;
 use certmine_common::tls::Holder;
@@ -12,7 +13,6 @@ use crate::context::Master;
 use crate::error::{Error, Result};
 use crate::operators::{self, Role};
 use crate::store::{Db, Proviso, Txn};
-use crate::watch::Changes;
 
 /// The least role for each call of `Operators`. A call that is not here is open to nobody.
 fn least_role(call: &str) -> Option<Role> {
@@ -128,11 +128,17 @@ impl Mandate {
         }
     }
 
-    /// Returns when it is no longer true.
+    /// Returns when it is no longer true. It looks after every commit, and each second for one that
+    /// came before it began to watch.
     pub(super) async fn lapse(self, db: Db) -> Error {
-        let mut changes = Changes::new(&db);
+        let mut head = db.0.head();
+        head.mark_unchanged();
         loop {
-            changes.next().await;
+            if let Ok(Err(closed)) =
+                tokio::time::timeout(Duration::from_secs(1), head.changed()).await
+            {
+                return anyhow::Error::from(closed).context("the store has failed").into();
+            }
             if let Err(error) = self.check(&mut db.begin("")).await {
                 return error;
             }
