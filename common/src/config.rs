@@ -29,6 +29,12 @@ struct Source {
     start: usize,
 }
 
+impl Source {
+    fn line(&self, at: usize) -> usize {
+        1 + self.text.bytes().take(at - self.start).filter(|&byte| byte == b'\n').count()
+    }
+}
+
 /// `/etc/certmine/agent.d` for `/etc/certmine/agent.toml`.
 pub fn drop_in_dir(path: &Path) -> PathBuf {
     path.with_extension("d")
@@ -94,7 +100,8 @@ impl Sources {
         for source in &self.0 {
             let table = DeTable::parse(&source.text).map_err(|error| {
                 let at = error.span().unwrap_or_default().start + source.start;
-                self.error(at..at, explain(error.message()))
+                let line = source.text.split('\n').nth(source.line(at) - 1).unwrap_or_default();
+                self.error(at..at, mistyped(line).unwrap_or_else(|| explain(error.message())))
             })?;
             self.merge(&mut merged, shift_table(table.into_inner(), source.start), None)?;
         }
@@ -110,13 +117,7 @@ impl Sources {
     /// `FILE:LINE`.
     pub fn locate(&self, span: Range<usize>) -> String {
         let source = &self.0[self.0.partition_point(|source| source.start <= span.start) - 1];
-        let line = 1 + source
-            .text
-            .bytes()
-            .take(span.start - source.start)
-            .filter(|&byte| byte == b'\n')
-            .count();
-        format!("{}:{line}", source.path.display())
+        format!("{}:{}", source.path.display(), source.line(span.start))
     }
 
     fn merge<'a>(
@@ -173,6 +174,33 @@ fn shift_value(value: Spanned<DeValue<'_>>, by: usize) -> Spanned<DeValue<'_>> {
             other => other,
         },
     )
+}
+
+/// What word processors, web pages and habits from YAML do to a line that then does not parse.
+fn mistyped(line: &str) -> Option<String> {
+    let code = line.split('#').next().unwrap_or_default().trim_matches([' ', '\t', '\r']);
+    let invisible =
+        code.chars().find(|&c| !c.is_ascii() && (c.is_whitespace() || !text::is_printable(c)));
+    Some(if let Some(invisible) = invisible {
+        format!(
+            "this line has the invisible character U+{:04X}; type it again with plain spaces",
+            u32::from(invisible)
+        )
+    } else if code.contains(['“', '”', '‘', '’', '„']) {
+        "this line has curly quotes; type them again as plain \"".into()
+    } else if line.trim_end().contains('\r') {
+        "lines end in a carriage return alone; save the file with Unix or Windows line ends".into()
+    } else if code.starts_with("```") {
+        "this is a Markdown fence; take it out".into()
+    } else if !code.contains('=')
+        && code
+            .split_once(':')
+            .is_some_and(|(key, _)| key.chars().all(|c| c.is_alphanumeric() || c == '_'))
+    {
+        "this is TOML, not YAML; write key = \"value\"".into()
+    } else {
+        return None;
+    })
 }
 
 /// Adds the likely fix to the parser's message.
@@ -263,6 +291,12 @@ mod tests {
             ("[policy.b]\nlifetme = '2d'", "did you mean `lifetime`?"),
             ("[policy.b]\n\nlifetime = '2'", "more.toml:3: \"2\" is not a duration"),
             ("\n\n[policy.b", "more.toml:3:"),
+            (
+                "[policy.b]\nlifetime\u{a0}= '2d'",
+                "more.toml:2: this line has the invisible character U+00A0",
+            ),
+            ("[policy.b]\nlifetime = “2d”", "curly quotes"),
+            ("[policy.b]\nlifetime: 2d", "not YAML"),
         ] {
             let error = parse(drop_in).unwrap_err().0;
             assert!(error.contains(expected), "{error}");

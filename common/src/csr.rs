@@ -2,10 +2,13 @@
 
 use std::net::IpAddr;
 
-use rcgen::{CertificateParams, DistinguishedName, DnType, SanType};
+use rcgen::{
+    BasicConstraints, CertificateParams, CustomExtension, DistinguishedName, DnType, IsCa,
+    KeyUsagePurpose, SanType,
+};
 use serde::{Deserialize, Serialize};
-use x509_parser::cri_attributes::ParsedCriAttribute;
-use x509_parser::extensions::{GeneralName, ParsedExtension};
+use x509_parser::cri_attributes::X509CriAttribute;
+use x509_parser::extensions::{GeneralName, ParsedExtension, X509Extension};
 use x509_parser::oid_registry::OID_X509_EXT_SUBJECT_ALT_NAME;
 use x509_parser::prelude::{FromDer, X509CertificationRequest};
 
@@ -33,11 +36,52 @@ pub struct VerifiedCsr {
 
 /// Makes a request, as DER.
 pub fn create(key: &PrivateKey, subject: &Subject, names: &[Name]) -> Result<Vec<u8>, Invalid> {
+    sign(key, subject, &layout(subject, names)?)
+}
+
+/// Makes a request for a CA certificate. `constraints` is the name constraints' DER.
+pub fn create_for_ca(
+    key: &PrivateKey,
+    subject: &Subject,
+    names: &[Name],
+    constraints: Option<&[u8]>,
+) -> Result<Vec<u8>, Invalid> {
+    let mut params = layout(subject, names)?;
+    lay_out_ca(&mut params, None, constraints);
+    sign(key, subject, &params)
+}
+
+fn sign(
+    key: &PrivateKey,
+    subject: &Subject,
+    params: &CertificateParams,
+) -> Result<Vec<u8>, Invalid> {
     let pair = key.pair()?;
-    let laid_out = layout(subject, names)?
+    let laid_out = params
         .serialize_request(&Layout(&*pair))
         .map_err(|error| invalid!("cannot make the request: {error}"))?;
     der::sign(laid_out.der(), &[Field::RequestSubject(&subject.to_der()?)], &*pair)
+}
+
+pub fn lay_out_ca(
+    params: &mut CertificateParams,
+    path_length: Option<u8>,
+    constraints: Option<&[u8]>,
+) {
+    params.is_ca = IsCa::Ca(
+        path_length.map_or(BasicConstraints::Unconstrained, BasicConstraints::Constrained),
+    );
+    params.key_usages = vec![
+        KeyUsagePurpose::DigitalSignature,
+        KeyUsagePurpose::KeyCertSign,
+        KeyUsagePurpose::CrlSign,
+    ];
+    if let Some(constraints) = constraints {
+        let mut extension =
+            CustomExtension::from_oid_content(&[2, 5, 29, 30], constraints.to_vec());
+        extension.set_criticality(true);
+        params.custom_extensions.push(extension);
+    }
 }
 
 /// rcgen's parameters for these names. The subject is a stand-in, to be replaced by [`der::sign`].
@@ -78,10 +122,7 @@ fn read(der: &[u8]) -> Result<VerifiedCsr, Invalid> {
 
     let (mut names, mut asks_for_ca) = (Vec::new(), false);
     for attribute in info.iter_attributes() {
-        let ParsedCriAttribute::ExtensionRequest(wanted) = attribute.parsed_attribute() else {
-            continue;
-        };
-        for extension in &wanted.extensions {
+        for extension in extensions(attribute)? {
             match extension.parsed_extension() {
                 ParsedExtension::SubjectAlternativeName(san)
                     if names.len() + san.general_names.len() > MAX_NAMES =>
@@ -112,6 +153,21 @@ fn read(der: &[u8]) -> Result<VerifiedCsr, Invalid> {
     let subject = subject.without_long_names(&names);
     subject.check()?;
     Ok(VerifiedCsr { public_key, subject, names, asks_for_ca })
+}
+
+/// The extensions that an attribute asks for. Windows has also used an attribute of its own for that.
+fn extensions<'a>(attribute: &X509CriAttribute<'a>) -> Result<Vec<X509Extension<'a>>, Invalid> {
+    if !["1.2.840.113549.1.9.14", "1.3.6.1.4.1.311.2.1.14"]
+        .contains(&&*attribute.oid.to_id_string())
+    {
+        return Ok(Vec::new());
+    }
+    let parse = |der| {
+        X509Extension::from_der(der)
+            .map(|parsed| parsed.1)
+            .map_err(|_| invalid!("its extensions are damaged"))
+    };
+    der::elements(der::content(attribute.value)?)?.into_iter().map(parse).collect()
 }
 
 pub(crate) fn name(name: &GeneralName<'_>) -> Result<Name, Invalid> {

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use aws_lc_rs::signature::Ed25519KeyPair;
 use rcgen::{KeyPair, PublicKeyData, RsaKeySize};
 use rustls::pki_types::PrivateKeyDer;
+use x509_parser::asn1_rs::Oid;
 use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
 use zeroize::Zeroizing;
 
@@ -116,9 +117,13 @@ impl PrivateKey {
 
     pub fn from_der(der: Vec<u8>) -> Result<Self, Invalid> {
         let der = Zeroizing::new(der);
-        PrivateKeyDer::try_from(&der[..])
-            .map_err(|_| invalid!("it is not a private key in PKCS#8, PKCS#1 or SEC1"))?;
-        Ok(Self(der))
+        // rustls would take PKCS#12, whose version is 3, for a key.
+        let has_version =
+            der::content(&der).is_ok_and(|fields| matches!(fields, [2, 1, 0 | 1, ..]));
+        match has_version && PrivateKeyDer::try_from(&der[..]).is_ok() {
+            true => Ok(Self(der)),
+            false => Err(invalid!("it is not a private key in PKCS#8, PKCS#1 or SEC1")),
+        }
     }
 
     pub fn der(&self) -> &[u8] {
@@ -217,7 +222,9 @@ impl PublicKey {
             .into_iter()
             .find(|(known, _)| known.as_ref() == id)
             .map(|(_, algorithm)| algorithm);
-        found.ok_or_else(|| invalid!("the key's type is not supported; use RSA, Ed25519, or ECDSA on P-256, P-384 or P-521"))
+        found.ok_or_else(|| {
+            invalid!("the key's type, {}, is weak or not supported; use RSA, Ed25519, or ECDSA on P-256, P-384 or P-521", algorithm_name(id))
+        })
     }
 
     /// Checks that this key signed a certificate, a request or a CRL. SHA-1 and MD5 never pass.
@@ -231,10 +238,9 @@ impl PublicKey {
                     && known.signature_alg_id().as_ref() == signed.algorithm
             })
             .ok_or_else(|| {
-                invalid!(
-                    "its signature algorithm is weak or not supported; sign it with SHA-256, and \
-                     for RSA-PSS give OpenSSL `-sigopt rsa_pss_saltlen:digest`"
-                )
+                let name = algorithm_name(signed.algorithm);
+                let fix = if name.contains("PSS") { "`-sigopt rsa_pss_saltlen:digest`" } else { "`-sha256`" };
+                invalid!("its signature algorithm, {name}, is weak or not supported; OpenSSL signs it properly with {fix}")
             })?
             .verify_signature(key, signed.body, signed.signature)
             .map_err(|_| invalid!("its signature does not verify"))
@@ -247,6 +253,32 @@ impl PublicKey {
             _ => Err(invalid!("the public key is damaged")),
         }
     }
+}
+
+/// The common name of an algorithm or a curve that certmine refuses, or else its OID.
+fn algorithm_name(identifier: &[u8]) -> String {
+    let elements = der::concatenated(identifier).unwrap_or_default();
+    let oid = elements
+        .iter()
+        .rev()
+        .find_map(|element| Oid::from_der(element).ok().filter(|_| element[0] == 6))
+        .map(|(_, oid)| oid.to_id_string());
+    match oid.unwrap_or_default().as_str() {
+        "1.2.840.113549.1.1.4" => "MD5",
+        "1.2.840.113549.1.1.5" | "1.3.14.3.2.29" | "1.2.840.10045.4.1" | "1.2.840.10040.4.3" => {
+            "SHA-1"
+        }
+        "1.2.840.113549.1.1.14" | "1.2.840.10045.4.3.1" => "SHA-224",
+        "1.2.840.113549.1.1.10" => "RSA-PSS",
+        "1.2.840.10040.4.1" => "DSA",
+        "1.2.840.10045.2.1" => "ECDSA with explicit parameters",
+        "1.2.840.10045.3.1.1" => "P-192",
+        "1.3.132.0.33" => "P-224",
+        "1.3.132.0.10" => "secp256k1",
+        "1.3.101.113" => "Ed448",
+        other => other,
+    }
+    .into()
 }
 
 #[cfg(test)]

@@ -60,19 +60,46 @@ pub(crate) fn blocks(text: &str) -> Result<Vec<Block<'_>>, Invalid> {
             blocks.push(block);
         }
         line += part.matches('\n').count();
-        if let Some((_, after)) = commentary.split_once(END) {
-            return Err(invalid!(
-                "line {}: an END line has no BEGIN line before it",
-                line - after.matches('\n').count()
-            ));
+        if let Some((from_end, cause)) = commentary
+            .split('\n')
+            .rev()
+            .enumerate()
+            .filter_map(|(at, line)| Some((at, remnant(line)?)))
+            .last()
+        {
+            return Err(invalid!("line {}: {cause}", line - from_end));
         }
     }
     Ok(blocks)
 }
 
-/// Base64 with any white space, padded or not.
+/// What shows that a line between blocks is left of a block, and so must not pass for commentary.
+fn remnant(line: &str) -> Option<&'static str> {
+    let line = line.trim();
+    let has = |word: &str| {
+        ["CERTIFICATE", "X509", "PKCS7", "PRIVATE", "RSA", "EC ", "PUBLIC"]
+            .iter()
+            .any(|label| line.contains(&format!("{word} {label}")))
+    };
+    if line.contains(END) {
+        Some("an END line has no BEGIN line before it")
+    } else if (line.contains("BEGIN") && has("BEGIN")) || (line.contains("END") && has("END")) {
+        Some("the dashes of a BEGIN or END line are altered; each end needs five plain ones")
+    } else if line.len() >= 60 && line.starts_with("MI") && !line.contains([' ', ':']) {
+        Some("base64 stands outside any BEGIN and END lines")
+    } else if line.trim_end_matches('\0').contains(['\0', '\u{2}', '\u{3}', '\u{6}']) {
+        Some(
+            "binary data or UTF-16 is mixed into the text; convert each part to PEM and join them again",
+        )
+    } else {
+        None
+    }
+}
+
+/// Base64 with any white space, padded or not, and with line ends as JSON writes them.
 pub(crate) fn base64(text: &str) -> Result<Zeroizing<Vec<u8>>, Invalid> {
-    let digits = Zeroizing::new(text.split_whitespace().collect::<String>());
+    let lines = text.split("\\n").map(|line| line.trim_end_matches("\\r"));
+    let digits = Zeroizing::new(lines.flat_map(str::split_whitespace).collect::<String>());
     let der = BASE64_STANDARD_NO_PAD.decode(digits.trim_end_matches('='));
     der.map(Zeroizing::new).map_err(|_| invalid!("its base64 is damaged or truncated"))
 }

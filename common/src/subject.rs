@@ -43,7 +43,7 @@ const fn define(
     Definition { names, oid, encoding, limit }
 }
 
-static DEFINITIONS: [Definition; 19] = [
+static DEFINITIONS: [Definition; 24] = [
     define(&["CN", "commonName"], &[2, 5, 4, 3], Encoding::Utf8, 64),
     define(&["C", "countryName"], &[2, 5, 4, 6], Encoding::Printable, 2),
     define(&["ST", "S", "stateOrProvinceName"], &[2, 5, 4, 8], Encoding::Utf8, 128),
@@ -63,6 +63,11 @@ static DEFINITIONS: [Definition; 19] = [
     define(&["businessCategory"], &[2, 5, 4, 15], Encoding::Utf8, 128),
     define(&["dnQualifier"], &[2, 5, 4, 46], Encoding::Printable, 64),
     define(&["organizationIdentifier"], &[2, 5, 4, 97], Encoding::Utf8, 128),
+    define(&["initials", "I"], &[2, 5, 4, 43], Encoding::Utf8, 64),
+    define(&["name"], &[2, 5, 4, 41], Encoding::Utf8, 128),
+    define(&["pseudonym"], &[2, 5, 4, 65], Encoding::Utf8, 128),
+    define(&["unstructuredName"], &[1, 2, 840, 113_549, 1, 9, 2], Encoding::Ascii, 255),
+    define(&["unstructuredAddress"], &[1, 2, 840, 113_549, 1, 9, 8], Encoding::Utf8, 255),
 ];
 
 serde_as_text!(Attribute, Subject);

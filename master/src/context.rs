@@ -8,7 +8,7 @@ use certmine_common::fingerprint::Fingerprint;
 use certmine_common::name::Handle;
 use serde::{Deserialize, Serialize};
 
-use crate::authority::create::{self, Draft, Options};
+use crate::authority::create::{self, Draft, Options, Origin};
 use crate::authority::seal::SealingKey;
 use crate::authority::{Ca, Keyring};
 use crate::config::Config;
@@ -78,8 +78,14 @@ impl Master {
             tx.put("format", &Format { version: store::FORMAT });
             for name in [Handle::fleet(), "main".parse()?] {
                 let draft = Draft::new(&name, true, Options::default()).await?;
-                create::create(&mut tx, &master.keyring, &master.config(), &name, None, &draft)
-                    .await?;
+                create::create(
+                    &mut tx,
+                    &master.keyring,
+                    &master.config(),
+                    &name,
+                    &Origin::Made { draft, parent: None },
+                )
+                .await?;
             }
         }
         anyhow::ensure!(

@@ -6,11 +6,10 @@ use crate::agents::reports::{self, Host};
 use crate::agents::tokens::Grant;
 use crate::agents::{self, Agent};
 use crate::audit;
-use crate::authority::sign::serial_prefix;
 use crate::config::Retention;
 use crate::error::Result;
 use crate::events::{Event, MASTER};
-use crate::issuance::inventory::{Issued, Owner, Slot, Unowned};
+use crate::issuance::inventory::{Foreign, Issued, Owner, Slot, Unowned, expiry_key};
 use crate::issuance::requests::{self, Approved, Request};
 use crate::operators::Waiting;
 use crate::store::{Db, Record, Txn, end_of};
@@ -18,8 +17,9 @@ use crate::store::{Db, Record, Txn, end_of};
 /// One round over the store. Events after `through` stay, however old.
 pub async fn prune(db: &Db, keep: &Retention, through: u64) -> Result<()> {
     let (all, now) = (end_of(""), Timestamp::now());
-    let expired = hex::encode(serial_prefix(now - keep.certificates));
+    let expired = expiry_key(now - keep.certificates);
     sweep::<Issued>(db, keep, &expired).await?;
+    sweep::<Foreign>(db, keep, &expired).await?;
     sweep::<Request>(db, keep, &all).await?;
     sweep::<Slot>(db, keep, &all).await?;
     sweep::<Grant>(db, keep, &all).await?;
@@ -119,6 +119,16 @@ impl Perishable for Issued {
         // `status` must go on naming a host that is stuck with it.
         let host = Host::get(tx.db, &owner.agent).await?;
         Ok(!host.iter().flat_map(Host::declarations).any(|it| reports::holds(it, &self.serial)))
+    }
+}
+
+#[tonic::async_trait]
+impl Perishable for Foreign {
+    const PLURAL: &'static str = "adopted certificates";
+
+    async fn lapses(&self, tx: &mut Txn<'_>, _: &str, keep: &Retention) -> Result<bool> {
+        delete::<Issued>(tx, vec![self.0.to_string()], keep).await?;
+        Ok(tx.get::<Issued>(&self.0).await?.is_none())
     }
 }
 

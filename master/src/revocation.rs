@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use certmine_common::certificate::Certificate;
+use certmine_common::certificate::{Certificate, describe};
 use certmine_common::crl::Crl;
 use certmine_common::material::Material;
 use certmine_common::mine::MineName;
@@ -123,7 +123,7 @@ impl<'a> Revoking<'a> {
             crl.entries()?.into_iter().filter(|(serial, ..)| !known.contains_key(serial.as_str()))
         {
             let reason = Reason::from_code(code);
-            match self.tx.get::<Issued>(&serial).await? {
+            match self.tx.get::<Issued>(&serial).await?.filter(|issued| issued.keys[0] == *key) {
                 Some(Issued { revoked: Some(_), .. }) => {}
                 Some(issued) => self.certificate(issued, at, reason)?,
                 None => {
@@ -163,6 +163,32 @@ pub async fn revoke_certificates(
             return Ok(outcomes);
         }
     }
+}
+
+/// Carries over what an imported CA has revoked, in the transaction that imports it. Says whether
+/// that has committed.
+pub async fn commit_import(
+    master: &Master,
+    mut tx: Txn<'_>,
+    ca: &Handle,
+    crls: &[Crl],
+) -> Result<bool> {
+    let cas = [Ca::get(&mut tx, ca).await?];
+    let mut revoking = Revoking {
+        tx,
+        cas: BTreeSet::new(),
+        reason: Reason::Unspecified,
+        outcomes: Outcomes::default(),
+    };
+    for crl in crls {
+        if !revoking.relearn(master, &cas, crl).await? {
+            return Err(refused!(
+                "this CA did not sign the CRL of {}; publish that one with `certmine mine put`",
+                describe(&crl.issuer_der)
+            ));
+        }
+    }
+    Ok(revoking.commit(master).await?.is_some())
 }
 
 /// Takes back the revocations that a restore has lost, from a host's copy of `crl/NAME` at

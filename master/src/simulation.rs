@@ -18,7 +18,7 @@ use certmine_proto::{DeclarationReport, Report};
 
 use crate::agents::decide::{self, Target};
 use crate::agents::{Peer, enrol};
-use crate::authority::create::{self, Draft, Options};
+use crate::authority::create::{self, Draft, Options, Origin};
 use crate::config::Config;
 use crate::context::Master;
 use crate::issuance::inventory::{Issued, Owner};
@@ -155,7 +155,15 @@ async fn start(dir: &std::path::Path) -> Master {
     let [main, sub] = CAS.map(|ca| ca.parse().unwrap());
     let draft = Draft::new(&sub, false, Options::default()).await.unwrap();
     let mut tx = master.db.begin("test");
-    create::create(&mut tx, &master.keyring, &config, &sub, Some(&main), &draft).await.unwrap();
+    create::create(
+        &mut tx,
+        &master.keyring,
+        &config,
+        &sub,
+        &Origin::Made { draft, parent: Some(main) },
+    )
+    .await
+    .unwrap();
     assert!(tx.commit().await.unwrap());
     master
 }

@@ -96,6 +96,7 @@ table!(CertTable {
     subject: Option<String>,
     key_type: Option<KeyType>,
     reuse_key: bool,
+    subordinate_ca: bool,
     key_file: Option<FilePath>,
     cert_file: Option<FilePath>,
     ca_file: Option<FilePath>,
@@ -180,6 +181,7 @@ fn cert(name: &Handle, mut table: CertTable, facts: &mut Facts) -> Result<Declar
             names: table.names.unwrap_or_else(|| vec!["{id}".to_owned()]),
             subject: table.subject,
             key_type: table.key_type,
+            is_ca: table.subordinate_ca,
         };
         template.fill(facts)?;
         let (name, reuse_key) = (name.clone(), table.reuse_key);

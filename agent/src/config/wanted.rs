@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, bail, ensure};
-use certmine_common::csr::MAX_NAMES;
-use certmine_common::key::KeyType;
+use certmine_common::Invalid;
+use certmine_common::csr::{self, MAX_NAMES};
+use certmine_common::key::{KeyType, PrivateKey};
 use certmine_common::name::{AgentId, Handle, Name};
 use certmine_common::subject::Subject;
 use certmine_common::template::{Piece, pieces};
@@ -20,14 +21,23 @@ pub(crate) struct Wanted {
     pub(crate) names: Vec<Name>,
     pub(crate) subject: Subject,
     pub(crate) key_type: KeyType,
+    pub(crate) is_ca: bool,
 }
 
 impl Wanted {
     /// Whether one certificate would do for both. The order of the names makes no difference.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
-        (&self.policy, &self.subject, self.key_type)
-            == (&other.policy, &other.subject, other.key_type)
+        (&self.policy, &self.subject, self.key_type, self.is_ca)
+            == (&other.policy, &other.subject, other.key_type, other.is_ca)
             && self.has_names(&other.names)
+    }
+
+    /// A request for this, as DER.
+    pub(crate) fn request(&self, key: &PrivateKey) -> Result<Vec<u8>, Invalid> {
+        match self.is_ca {
+            true => csr::create_for_ca(key, &self.subject, &self.names, None),
+            false => csr::create(key, &self.subject, &self.names),
+        }
     }
 
     pub(crate) fn has_names(&self, names: &[Name]) -> bool {
@@ -41,6 +51,7 @@ pub(crate) struct Template {
     pub(super) names: Vec<String>,
     pub(crate) subject: Option<String>,
     pub(crate) key_type: Option<KeyType>,
+    pub(super) is_ca: bool,
 }
 
 impl Template {
@@ -61,14 +72,17 @@ impl Template {
             },
         };
         // As the master does, since a certificate always has a name.
-        if names.is_empty() {
+        if names.is_empty() && !self.is_ca {
             names.extend(subject.common_names().next_back().and_then(|name| Name::host(name).ok()));
         }
-        ensure!(!names.is_empty(), "the certificate would have no name; add one to `names`");
+        ensure!(
+            !names.is_empty() || self.is_ca,
+            "the certificate would have no name; add one to `names`"
+        );
         let subject = subject.without_long_names(&names);
         subject.check()?;
         let key_type = self.key_type.unwrap_or_default();
-        Ok(Wanted { policy: self.policy.clone(), names, subject, key_type })
+        Ok(Wanted { policy: self.policy.clone(), names, subject, key_type, is_ca: self.is_ca })
     }
 }
 
@@ -136,7 +150,7 @@ mod tests {
         facts.0.insert("ipv6".into(), None);
         let names = names.iter().map(ToString::to_string).collect();
         let (policy, subject) = ("host".parse()?, subject.map(str::to_owned));
-        Template { policy, names, subject, key_type: None }.fill(&mut facts)
+        Template { policy, names, subject, key_type: None, is_ca: false }.fill(&mut facts)
     }
 
     #[test]

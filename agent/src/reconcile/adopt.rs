@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use certmine_common::certificate::Certificate;
-use certmine_common::csr;
 use certmine_common::files::if_found;
 use certmine_common::key::PrivateKey;
 use certmine_common::material::Material;
@@ -156,10 +155,11 @@ pub(super) fn request(
     key: &PrivateKey,
     leaf: &Certificate,
 ) -> Result<AdoptRequest> {
+    let own = Wanted { subject: leaf.subject()?, names: leaf.names.clone(), ..wanted.clone() };
     Ok(AdoptRequest {
         declaration: certified.name.to_string(),
         policy: wanted.policy.to_string(),
-        csr: csr::create(key, &leaf.subject()?, &leaf.names)?.into(),
+        csr: own.request(key)?.into(),
         certificate: leaf.der().to_vec().into(),
     })
 }

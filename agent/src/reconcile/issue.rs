@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, bail, ensure};
 use certmine_common::certificate::Certificate;
 use certmine_common::key::{Algorithm, KeyType, PrivateKey};
+use certmine_common::random;
 use certmine_common::text::{list, printable};
 use certmine_common::time::{Span, Timestamp};
-use certmine_common::{csr, random};
 use certmine_proto::sign_reply::Outcome as Reply;
 use certmine_proto::{Issued, SignReply, SignRequest};
 use futures_util::{StreamExt, stream};
@@ -145,7 +145,7 @@ async fn new_request(
         Some(held) => held.key.clone(),
         None => generate(wanted.key_type).await?,
     };
-    let csr = csr::create(&key, &wanted.subject, &wanted.names)?;
+    let csr = wanted.request(&key)?;
     Ok(Request { reason, wanted, key, csr, nonce: random::bytes(), answer: None })
 }
 

@@ -28,9 +28,9 @@ fn least_role(call: &str) -> Option<Role> {
         // Labels and tokens widen what policy grants, forgetting frees an ID for another key, and
         // `SignCertificate` needs no agent. An approver could reach past the policies with any.
         "LabelAgents" | "CreateToken" | "ForgetAgents" | "SignCertificate" | "RevokeAgents"
-        | "RevokeTokens" | "RevokeCertificates" | "RenewCertificates" | "CreateCa" | "RotateCa"
-        | "PutEntry" | "DeleteEntry" | "SettleEntries" | "Backup" | "ResumeGroup"
-        | "AppointOperator" | "RevokeOperators" => Some(Role::Admin),
+        | "RevokeTokens" | "RevokeCertificates" | "RenewCertificates" | "CreateCa"
+        | "RequestCa" | "ImportCa" | "RotateCa" | "PutEntry" | "DeleteEntry" | "SettleEntries"
+        | "Backup" | "ResumeGroup" | "AppointOperator" | "RevokeOperators" => Some(Role::Admin),
 
         _ => None,
     }

@@ -2,6 +2,7 @@
 
 pub mod access;
 mod agents;
+mod cas;
 mod lapse;
 mod operators;
 mod public;

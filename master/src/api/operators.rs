@@ -16,12 +16,12 @@ use tokio::time::{Instant, timeout_at};
 use tonic::Request;
 
 use super::access::Called;
-use super::{Api, Reply, Stream, parse, parse_all, parse_optional, reply, stream, views};
+use super::{Api, Reply, Stream, cas, parse, parse_all, parse_optional, reply, stream, views};
 use crate::agents::decide::{self, Target};
 use crate::agents::reports::{Host, Reported};
 use crate::agents::{self, Agent, tokens};
 use crate::authority::Ca;
-use crate::authority::create::{self, Draft, Options};
+use crate::authority::create::{Draft, Origin};
 use crate::backup::{Export, differences};
 use crate::error::{Error, Result, refused};
 use crate::issuance::inventory::Issued;
@@ -315,35 +315,33 @@ impl Operators for Api {
 
     async fn create_ca(&self, request: Request<proto::NewCa>) -> Reply<proto::Ca> {
         let (actor, new) = request.by_operator()?;
-        let (master, name, parent) =
-            (&self.master, parse(&new.name)?, parse_optional::<Handle>(&new.parent)?);
-        let draft = Draft::new(&name, parent.is_none(), ca_options(new.options)?).await?;
-        loop {
-            let mut tx = master.db.begin(&actor);
-            let ca = create::create(
-                &mut tx,
-                &master.keyring,
-                &master.config(),
-                &name,
-                parent.as_ref(),
-                &draft,
-            )
+        let (name, parent) = (parse(&new.name)?, parse_optional::<Handle>(&new.parent)?);
+        let draft = Draft::new(&name, parent.is_none(), cas::options(new.options)?).await?;
+        reply(self.add_ca(&actor, &name, &Origin::Made { draft, parent }, &[]).await?)
+    }
+
+    async fn request_ca(&self, request: Request<proto::NewCa>) -> Reply<proto::CaRequest> {
+        let (actor, new) = request.by_operator()?;
+        let request = self
+            .request_key(&actor, &parse(&new.name)?, cas::options(new.options)?, new.successor)
             .await?;
-            if tx.commit().await? {
-                // Requests under a policy that names it have failed until now.
-                if master.config().policies.values().any(|policy| policy.ca == name) {
-                    self.hub.wake_all();
-                }
-                return reply(self.ca_view(ca).await?);
-            }
-        }
+        reply(proto::CaRequest {
+            pem: certmine_common::pem::encode("CERTIFICATE REQUEST", &request),
+        })
+    }
+
+    async fn import_ca(&self, request: Request<proto::CaImport>) -> Reply<proto::Ca> {
+        let (actor, proto::CaImport { name, files }) = request.by_operator()?;
+        let (import, crls) = cas::files(files.unwrap_or_default())?;
+        reply(self.add_ca(&actor, &parse(&name)?, &Origin::Imported(import), &crls).await?)
     }
 
     async fn rotate_ca(&self, request: Request<proto::RotationOrder>) -> Reply<proto::Rotation> {
         let (actor, order) = request.by_operator()?;
         let (ca, action) = (parse(&order.ca)?, order.action());
         let command = rotation::Command {
-            start: Some(ca_options(order.options)?).filter(|_| action == Action::Start),
+            start: Some(cas::options(order.options)?).filter(|_| action == Action::Start),
+            successor: order.successor.map(cas::files).transpose()?,
             confirm: order.auto_continue || action == Action::Continue,
             abort: action == Action::Abort,
             compromised: order.compromised,
@@ -525,15 +523,6 @@ fn targets(request: Request<Claims>) -> Result<(std::sync::Arc<str>, Vec<Target>
         Ok(Target { id: parse(&claim.id)?, key: parse(&claim.fingerprint)? })
     };
     Ok((actor, claims.iter().map(target).collect::<Result<_>>()?))
-}
-
-fn ca_options(options: Option<proto::CaOptions>) -> Result<Options> {
-    let proto::CaOptions { subject, key_type, lifetime } = options.unwrap_or_default();
-    Ok(Options {
-        subject: parse_optional(&subject)?,
-        key_type: parse_optional(&key_type)?,
-        lifetime: parse_optional(&lifetime)?,
-    })
 }
 
 fn choice<T: clap::ValueEnum>(text: &str) -> Result<T> {

@@ -112,7 +112,7 @@ impl Api {
     pub(super) async fn ca_view(&self, ca: Ca) -> Result<proto::Ca> {
         let (master, config) = (&self.master, self.master.config());
         let signer = master.keyring.signer(&mut master.db.begin(""), &ca.active).await?;
-        let certificate = signer.certificate();
+        let (certificate, limits) = (signer.certificate(), &signer.limits[0]);
         Ok(proto::Ca {
             name: ca.name.to_string(),
             parent: ca.parent.map(|parent| parent.to_string()),
@@ -121,6 +121,13 @@ impl Api {
             fingerprint: certificate.fingerprint().to_string(),
             not_after: certificate.not_after.to_string(),
             pem: certificate.to_pem(),
+            permitted: texts(&limits.permitted),
+            excluded: texts(&limits.excluded),
+            warnings: texts(
+                limits
+                    .cannot_sign_crls
+                    .then_some("its key usage lacks cRLSign, so clients will refuse its CRLs"),
+            ),
             rotation: master
                 .db
                 .get::<Rotation>(&ca.name)

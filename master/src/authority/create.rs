@@ -6,8 +6,10 @@ use certmine_common::key::{KeyType, PrivateKey};
 use certmine_common::name::Handle;
 use certmine_common::subject::{Attribute, Subject};
 use certmine_common::time::Span;
-use certmine_common::{invalid, random};
+use certmine_common::{Invalid, csr, random};
 
+use super::import::Import;
+use super::limits::Limits;
 use super::sign::{BACKDATING, Blueprint};
 use super::{Ca, Children, IssuerId, Keyring, publish};
 use crate::config::Config;
@@ -18,7 +20,7 @@ use crate::store::Txn;
 const ROOT_LIFETIME: Span = Span::days(3650);
 const INTERMEDIATE_LIFETIME: Span = Span::days(1825);
 /// rustls follows no more than six intermediates.
-const MAX_DEPTH: usize = 6;
+pub(super) const MAX_DEPTH: usize = 6;
 
 /// What an operator may choose.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -26,12 +28,14 @@ pub struct Options {
     pub subject: Option<Subject>,
     pub key_type: Option<KeyType>,
     pub lifetime: Option<Span>,
+    pub limits: Option<Limits>,
 }
 
 /// A new key, and what its certificate is to say.
 pub struct Draft {
     subject: Subject,
-    key: PrivateKey,
+    pub(super) key: PrivateKey,
+    limits: Limits,
     lifetime: Span,
 }
 
@@ -43,44 +47,38 @@ impl Draft {
             Attribute::CN,
             format!("certmine {name} CA {}", hex::encode(random::bytes::<3>())),
         )]);
-        let lifetime = if is_root { ROOT_LIFETIME } else { INTERMEDIATE_LIFETIME };
-        Self::generate(
-            options.subject.unwrap_or(default),
-            options.key_type.unwrap_or_default(),
-            options.lifetime.unwrap_or(lifetime),
-        )
-        .await
+        Ok(Self {
+            subject: options.subject.unwrap_or(default),
+            key: generate(options.key_type.unwrap_or_default()).await?,
+            limits: options.limits.unwrap_or_default(),
+            lifetime: options.lifetime.unwrap_or(if is_root {
+                ROOT_LIFETIME
+            } else {
+                INTERMEDIATE_LIFETIME
+            }),
+        })
     }
 
     /// Like `old` in all that the options leave open.
     pub async fn successor(old: &Certificate, options: Options) -> Result<Self> {
-        let subject = options.subject.map_or_else(|| old.subject().map(next_generation), Ok)?;
         let algorithm = old.public_key.algorithm()?;
         let same_type = KeyType::ALL.into_iter().find(|known| known.algorithm() == algorithm);
         let key_type = options
             .key_type
             .or(same_type)
             .ok_or_else(|| refused!("certmine makes no {algorithm} keys; give --key-type"))?;
-        Self::generate(
-            subject,
-            key_type,
-            options.lifetime.unwrap_or(old.not_after.since(old.not_before + BACKDATING)),
-        )
-        .await
+        let limits = Limits::of(old);
+        Ok(Self {
+            subject: options.subject.map_or_else(|| old.subject().map(next_generation), Ok)?,
+            key: generate(key_type).await?,
+            limits: Limits { path_length: limits.path_length, ..options.limits.unwrap_or(limits) },
+            lifetime: options.lifetime.unwrap_or(old.not_after.since(old.not_before + BACKDATING)),
+        })
     }
 
-    async fn generate(subject: Subject, key_type: KeyType, lifetime: Span) -> Result<Self> {
-        if subject.0.is_empty() {
-            return Err(invalid!(
-                "a CA's subject cannot be empty; give one such as \"CN=Example CA,O=Example\""
-            )
-            .into());
-        }
-        subject.check()?;
-        let key = tokio::task::spawn_blocking(move || PrivateKey::generate(key_type))
-            .await
-            .context("making a key was cut short")??;
-        Ok(Self { subject, key, lifetime })
+    /// For another CA to sign.
+    pub(super) fn request(&self) -> Result<Vec<u8>, Invalid> {
+        csr::create_for_ca(&self.key, &self.subject, &[], self.limits.extension.as_deref())
     }
 
     /// Certifies the key, by `parent` or by itself, and stores it.
@@ -92,7 +90,8 @@ impl Draft {
         name: &Handle,
         parent: Option<&Handle>,
     ) -> Result<IssuerId> {
-        let blueprint = Blueprint::ca(&self.subject, &self.key.public_key()?, self.lifetime)?;
+        let blueprint =
+            Blueprint::ca(&self.subject, &self.key.public_key()?, &self.limits, self.lifetime)?;
         let Some(parent) = parent else {
             let root = blueprint.self_sign(&*self.key.pair()?, tx.now)?;
             return keyring.add(tx, name, vec![root], &self.key);
@@ -105,13 +104,28 @@ impl Draft {
         }
         let certificate =
             keyring.sign(&signer, blueprint, tx.now, config.http_url.as_deref()).await?;
-        if signer.path.iter().any(|above| above.subject_der == certificate.subject_der) {
-            return Err(refused!(
-                "a CA above {name} already has the subject {}; give another",
-                self.subject
-            ));
-        }
         keyring.add(tx, name, [&[certificate], &signer.path[..]].concat(), &self.key)
+    }
+}
+
+async fn generate(key_type: KeyType) -> Result<PrivateKey> {
+    Ok(tokio::task::spawn_blocking(move || PrivateKey::generate(key_type))
+        .await
+        .context("making a key was cut short")??)
+}
+
+/// Where a new CA's key and certificate come from.
+pub enum Origin {
+    Made { draft: Draft, parent: Option<Handle> },
+    Imported(Import),
+}
+
+pub async fn ensure_new(tx: &mut Txn<'_>, name: &Handle) -> Result<()> {
+    match tx.get::<Ca>(name).await? {
+        Some(_) => Err(refused!(
+            "the CA {name} exists already; `certmine ca rotate {name}` gives it a new key"
+        )),
+        None => Ok(()),
     }
 }
 
@@ -121,31 +135,32 @@ pub async fn create(
     keyring: &Keyring,
     config: &Config,
     name: &Handle,
-    parent: Option<&Handle>,
-    draft: &Draft,
+    origin: &Origin,
 ) -> Result<Ca> {
-    if tx.get::<Ca>(name).await?.is_some() {
-        return Err(refused!(
-            "the CA {name} exists already; `certmine ca rotate {name}` gives it a new key"
-        ));
-    }
-    if let Some(parent) = parent {
-        if parent.is_fleet() {
+    ensure_new(tx, name).await?;
+    let (kind, (active, parent)) = match origin {
+        Origin::Made { parent: Some(parent), .. } if parent.is_fleet() => {
             return Err(refused!(
                 "the fleet CA signs only the master and its agents; name another parent"
             ));
         }
+        Origin::Made { draft, parent } => (
+            "ca.created",
+            (draft.certify(tx, keyring, config, name, parent.as_ref()).await?, parent.clone()),
+        ),
+        Origin::Imported(import) => ("ca.imported", import.add(tx, keyring, name).await?),
+    };
+    if let Some(parent) = &parent {
         let mut children = tx.get::<Children>(parent).await?.unwrap_or_default();
         children.0.push(name.clone());
         tx.put(parent, &children);
     }
-    let active = draft.certify(tx, keyring, config, name, parent).await?;
-    let fingerprint = keyring.signer(tx, &active).await?.certificate().fingerprint();
-    let ca = Ca { name: name.clone(), parent: parent.cloned(), active, standby: None };
+    let certificate = keyring.signer(tx, &active).await?.certificate().clone();
+    let ca = Ca { name: name.clone(), parent, active, standby: None };
     tx.put(name, &ca);
-    Event::new("ca.created", name)
-        .with("subject", &draft.subject)
-        .with("fingerprint", fingerprint)
+    Event::new(kind, name)
+        .with("subject", certificate.describe())
+        .with("fingerprint", certificate.fingerprint())
         .waking(Wake::Cas)
         .log(tx);
     publish::sign_crls(tx, keyring, config, &ca).await?;

@@ -1,6 +1,8 @@
 //! The local CAs: their records and their keys.
 
 pub mod create;
+pub mod import;
+pub mod limits;
 pub mod publish;
 pub mod seal;
 pub mod sign;
@@ -18,6 +20,7 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
+use self::limits::Limits;
 use self::seal::SealingKey;
 pub use self::sign::IssuerId;
 use self::sign::{Blueprint, KeyId, Signer};
@@ -115,6 +118,7 @@ impl Keyring {
             id: id.clone(),
             ca,
             keys: path.iter().map(KeyId::of).collect(),
+            limits: path.iter().map(Limits::of).collect(),
             path,
             key,
         });

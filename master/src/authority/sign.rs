@@ -15,13 +15,14 @@ use certmine_common::time::{Span, Timestamp};
 use certmine_common::tls::Holder;
 use certmine_common::{csr, random};
 use rcgen::{
-    BasicConstraints, CertificateParams, CertificateRevocationListParams, CrlDistributionPoint,
-    CustomExtension, ExtendedKeyUsagePurpose, IsCa, KeyIdMethod, KeyPair, KeyUsagePurpose,
-    RevokedCertParams, SubjectPublicKeyInfo,
+    CertificateParams, CertificateRevocationListParams, CrlDistributionPoint, CustomExtension,
+    ExtendedKeyUsagePurpose, IsCa, KeyIdMethod, KeyPair, KeyUsagePurpose, RevokedCertParams,
+    SubjectPublicKeyInfo,
 };
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+use super::limits::Limits;
 use crate::error::{Result, refused};
 use crate::policy::{Permit, Usage};
 
@@ -67,6 +68,7 @@ pub fn serial_prefix(not_after: Timestamp) -> [u8; 5] {
 /// A certificate that only lacks its issuer and its dates.
 pub struct Blueprint {
     subject: Vec<u8>,
+    names: Vec<Name>,
     key: PublicKey,
     params: CertificateParams,
     lifetime: Span,
@@ -76,6 +78,13 @@ impl Blueprint {
     /// Of the request it takes the key, the subject and the names, and nothing else.
     pub fn leaf(permit: &Permit<'_>, lifetime: Span) -> Result<Self> {
         let csr = permit.csr();
+        if csr.asks_for_ca {
+            // It can sign leaves, and no further CA.
+            let limits = Limits { path_length: Some(0), ..Limits::default() };
+            let mut ca = Self::ca(&csr.subject, &csr.public_key, &limits, lifetime)?;
+            ca.params.subject_alt_names = csr::layout(&csr.subject, &csr.names)?.subject_alt_names;
+            return Ok(Self { names: csr.names.clone(), ..ca });
+        }
         Self::end_entity(
             &csr.public_key,
             &csr.subject,
@@ -120,29 +129,47 @@ impl Blueprint {
             Usage::Client => ExtendedKeyUsagePurpose::ClientAuth,
         }));
         params.key_identifier_method = KeyIdMethod::PreSpecified(key.identifier()?);
-        Ok(Self { subject: subject.to_der()?, key: key.clone(), params, lifetime })
+        Ok(Self {
+            subject: subject.to_der()?,
+            names: names.to_vec(),
+            key: key.clone(),
+            params,
+            lifetime,
+        })
     }
 
-    pub fn ca(subject: &Subject, key: &PublicKey, lifetime: Span) -> Result<Self> {
-        Ok(Self::authority(subject.to_der()?, key, key.identifier()?, lifetime))
+    pub fn ca(subject: &Subject, key: &PublicKey, limits: &Limits, lifetime: Span) -> Result<Self> {
+        if subject.0.is_empty() {
+            return Err(refused!(
+                "a CA's subject cannot be empty; give one such as \"CN=Example CA,O=Example\""
+            ));
+        }
+        Ok(Self::authority(subject.to_der()?, key, key.identifier()?, limits, lifetime))
     }
 
-    /// The same CA again, name and key, for another issuer to sign.
+    /// The same CA again, with its name, key and limits, for another issuer to sign.
     pub fn same_ca(ca: &Certificate) -> Self {
         let lifetime = ca.not_after.since(ca.not_before + BACKDATING);
-        Self::authority(ca.subject_der.clone(), &ca.public_key, identifier(ca), lifetime)
+        Self::authority(
+            ca.subject_der.clone(),
+            &ca.public_key,
+            identifier(ca),
+            &Limits::of(ca),
+            lifetime,
+        )
     }
 
-    fn authority(subject: Vec<u8>, key: &PublicKey, identifier: Vec<u8>, lifetime: Span) -> Self {
+    fn authority(
+        subject: Vec<u8>,
+        key: &PublicKey,
+        identifier: Vec<u8>,
+        limits: &Limits,
+        lifetime: Span,
+    ) -> Self {
         let mut params = CertificateParams::default();
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.key_usages = vec![
-            KeyUsagePurpose::DigitalSignature,
-            KeyUsagePurpose::KeyCertSign,
-            KeyUsagePurpose::CrlSign,
-        ];
+        csr::lay_out_ca(&mut params, limits.path_length, limits.extension.as_deref());
         params.key_identifier_method = KeyIdMethod::PreSpecified(identifier);
-        Self { subject, key: key.clone(), params, lifetime }
+        Self { subject, names: Vec::new(), key: key.clone(), params, lifetime }
     }
 
     pub fn self_sign(self, key: &KeyPair, now: Timestamp) -> Result<Certificate> {
@@ -198,6 +225,8 @@ pub struct Signer {
     pub path: Vec<Certificate>,
     /// The keys of `path`.
     pub keys: Vec<KeyId>,
+    /// The limits of `path`.
+    pub limits: Vec<Limits>,
     pub(super) key: Zeroizing<KeyPair>,
 }
 
@@ -229,6 +258,7 @@ impl Signer {
                 "the CA {ca} expired on {not_after}; replace it with `certmine ca rotate {ca}`"
             ));
         }
+        self.allows(&blueprint)?;
         if let Some(url) = http_url {
             let uris = vec![format!("{url}/crl/{ca}/{}.crl", self.keys[0])];
             blueprint.params.crl_distribution_points.push(CrlDistributionPoint { uris });
@@ -244,6 +274,30 @@ impl Signer {
             now,
             not_after,
         )
+    }
+
+    /// Whether clients would accept the certificate under every CA of the path.
+    pub fn allows(&self, blueprint: &Blueprint) -> Result<()> {
+        let is_ca = matches!(blueprint.params.is_ca, IsCa::Ca(_));
+        for (below, (above, limits)) in self.path.iter().zip(&self.limits).enumerate() {
+            if is_ca && limits.path_length.is_some_and(|length| below >= length.into()) {
+                return Err(refused!(
+                    "the path length of {} allows no further CA beneath {}",
+                    above.describe(),
+                    self.ca
+                ));
+            }
+            if is_ca && above.subject_der == blueprint.subject {
+                return Err(refused!(
+                    "a CA above it already has the subject {}; give another",
+                    above.describe()
+                ));
+            }
+            limits
+                .allow(&blueprint.subject, &blueprint.names)
+                .map_err(|why| refused!("{} cannot certify {why}", above.describe()))?;
+        }
+        Ok(())
     }
 
     /// Vouches for a successor for the whole of its life, even past this certificate's own end.

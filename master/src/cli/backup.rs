@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use certmine_common::config::{Sources, drop_in_dir, read_file};
+use certmine_common::files;
 use certmine_common::program::{Exit, WrongUsage, print, print_json};
 use certmine_common::time::Timestamp;
-use certmine_common::{files, text};
 use certmine_proto::{BackupHead, Empty};
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use super::console::Console;
+use super::console::{Console, MAX_SECRET, read_password};
 use crate::backup::archive::{MAGIC, Writer};
 use crate::backup::restore::Opened;
 use crate::config::Config;
@@ -26,7 +26,6 @@ Examples:
   certmine restore pki.backup --key-file /root/backup.key";
 
 const MIN_SECRET: usize = 8;
-const MAX_SECRET: u64 = 64 * 1024;
 
 #[derive(clap::Args)]
 pub(super) struct Archive {
@@ -128,8 +127,7 @@ impl Archive {
             return Ok(read_file(file, MAX_SECRET)?.into());
         }
         if let Some(file) = &self.passphrase_file {
-            let bytes = Zeroizing::new(read_file(file, MAX_SECRET)?);
-            return Ok(Vec::from(text::decode(&bytes).lines().next().unwrap_or_default()).into());
+            return Ok(read_password(file)?.as_bytes().to_vec().into());
         }
         if !io::stdin().is_terminal() {
             bail!(WrongUsage(

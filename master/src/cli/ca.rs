@@ -4,9 +4,10 @@ use anyhow::Result;
 use certmine_common::name::Handle;
 use certmine_common::program::Exit;
 use certmine_common::text::list;
-use certmine_proto::{Ca, Empty, NewCa};
+use certmine_proto::{Ca, CaImport, Empty, NewCa};
 
 use super::console::{Console, named, text};
+use super::import::{Files, print_request};
 use super::rotate::{KeyOptions, Rotate};
 use super::table::{both, fields, or_dash, relative};
 
@@ -14,6 +15,9 @@ pub(super) const EXAMPLES: &str = "\
 Examples:
   certmine ca create internal --subject 'CN=Example Internal CA,O=Example'
   certmine ca create web --parent internal --key-type ecdsa-p384
+  certmine ca import corp --cert ca.crt --key ca.key --crl ca.crl
+  certmine ca create issuing --csr --permit example.com > issuing.csr
+  certmine ca import issuing --cert issuing.crt --cert offline-root.crt
   certmine ca rotate main --dry-run";
 
 #[derive(clap::Subcommand)]
@@ -29,8 +33,18 @@ pub(super) enum Command {
         /// The CA that signs it; without one it is a root
         #[arg(long, value_name = "CA")]
         parent: Option<Handle>,
+        /// Print a request for a CA elsewhere to sign; `ca import` then takes its certificate
+        #[arg(long, conflicts_with_all = ["parent", "lifetime"])]
+        csr: bool,
         #[command(flatten)]
         options: KeyOptions,
+    },
+    /// Take over a root or an intermediate, or finish `ca create --csr`
+    #[command(after_help = EXAMPLES, mut_arg("certs", |certs| certs.required(true)))]
+    Import {
+        name: Handle,
+        #[command(flatten)]
+        files: Files,
     },
     /// Replace a CA's key, step by step as the hosts confirm
     #[command(after_help = super::rotate::EXAMPLES)]
@@ -62,21 +76,38 @@ impl Command {
                 let ca = console.master.get_ca(named(name)).await?.into_inner();
                 console.show(&ca, |ca| format!("{}\n\n{}", describe(ca), ca.pem))
             }
-            Self::Create { name, parent, options } => {
+            Self::Create { name, parent, csr, options } => {
                 let new = NewCa {
                     name: name.to_string(),
                     parent: text(parent),
                     options: Some(options.into()),
+                    successor: false,
                 };
+                if csr {
+                    return print_request(console, new, "import").await;
+                }
                 let ca = console.master.create_ca(new).await?.into_inner();
-                let next = format!(
-                    "Its anchors are at ca/{name} in the mine. A policy with ca = \"{name}\" issues from it."
-                );
-                console.show(&ca, |ca| format!("{}\n\n{next}", describe(ca)))
+                console.show(&ca, describe_new)
+            }
+            Self::Import { name, files } => {
+                let ca = console
+                    .master
+                    .import_ca(CaImport { name: name.to_string(), files: files.read()? })
+                    .await?
+                    .into_inner();
+                console.show(&ca, describe_new)
             }
             Self::Rotate(rotate) => rotate.run(console).await,
         }
     }
+}
+
+fn describe_new(ca: &Ca) -> String {
+    format!(
+        "{}\n\nIts anchors are at ca/{name} in the mine. A policy with ca = \"{name}\" issues from it.",
+        describe(ca),
+        name = ca.name
+    )
 }
 
 fn describe(ca: &Ca) -> String {
@@ -89,6 +120,9 @@ fn describe(ca: &Ca) -> String {
         ("expires", both(&ca.not_after)),
         ("fingerprint", ca.fingerprint),
         ("rotation", ca.rotation.unwrap_or_default()),
+        ("permits", list(ca.permitted)),
+        ("excludes", list(ca.excluded)),
         ("policies", list(ca.policies)),
+        ("warning", list(ca.warnings)),
     ])
 }

@@ -13,11 +13,13 @@ use certmine_common::text::count;
 use certmine_proto::operators_client::OperatorsClient;
 use certmine_proto::{Change, Changes, Named};
 use serde::Serialize;
+use zeroize::Zeroizing;
 
 use super::table::Table;
 use crate::config;
 use crate::state_dir::StateDir;
 
+pub(super) const MAX_SECRET: u64 = 64 * 1024;
 const MAX_TARGETS_SHOWN: usize = 200;
 
 pub(super) struct Console {
@@ -126,6 +128,12 @@ pub(super) fn read_input(path: &Path) -> Result<Vec<u8>> {
         if path == "-" { Path::new("/dev/stdin") } else { path },
         material::MAX_SIZE as u64,
     )?)
+}
+
+/// The first line of a file.
+pub(super) fn read_password(path: &Path) -> Result<Zeroizing<String>> {
+    let bytes = Zeroizing::new(read_file(path, MAX_SECRET)?);
+    Ok(certmine_common::text::decode(&bytes).lines().next().unwrap_or_default().to_owned().into())
 }
 
 /// `KEY=VALUE`.

@@ -7,6 +7,7 @@ mod cert;
 mod console;
 mod events;
 mod group;
+mod import;
 mod init;
 mod login;
 mod mine;
@@ -107,7 +108,7 @@ enum Remote {
     /// List, sign, renew and revoke certificates
     #[command(subcommand, after_help = cert::EXAMPLES)]
     Cert(cert::Command),
-    /// List, create and rotate CAs
+    /// List, create, import and rotate CAs
     #[command(subcommand, after_help = ca::EXAMPLES)]
     Ca(ca::Command),
     /// Publish CA certificates to the fleet

@@ -5,14 +5,16 @@ use certmine_common::key::KeyType;
 use certmine_common::name::Handle;
 use certmine_common::program::Exit;
 use certmine_common::subject::Subject;
-use certmine_common::text::list;
+use certmine_common::text::{list, texts};
 use certmine_common::time::Span;
 use certmine_proto::goal::What;
 use certmine_proto::rotation_order::Action;
-use certmine_proto::{CaOptions, Rotation, RotationOrder};
+use certmine_proto::{CaOptions, NewCa, Rotation, RotationOrder};
 
 use super::console::{Console, named, text};
+use super::import::{Files, print_request};
 use super::wait::{self, Wait};
+use crate::authority::limits::Subtree;
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -35,6 +37,12 @@ pub(super) struct KeyOptions {
     /// How long its certificate lasts; by default 3650d for a new root and 1825d for an intermediate
     #[arg(long, value_name = "D")]
     lifetime: Option<Span>,
+    /// A name constraint: a domain with its subdomains, or a network, that it may certify
+    #[arg(long, value_name = "DOMAIN|NETWORK")]
+    permit: Vec<Subtree>,
+    /// A name constraint: one that it may not
+    #[arg(long, value_name = "DOMAIN|NETWORK")]
+    exclude: Vec<Subtree>,
 }
 
 impl From<KeyOptions> for CaOptions {
@@ -43,12 +51,15 @@ impl From<KeyOptions> for CaOptions {
             subject: text(options.subject),
             key_type: text(options.key_type),
             lifetime: text(options.lifetime),
+            permit: texts(options.permit),
+            exclude: texts(options.exclude),
         }
     }
 }
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("action").conflicts_with_all(["subject", "key_type", "lifetime", "compromised", "auto_continue"]))]
+#[command(group = clap::ArgGroup::new("action").conflicts_with_all(["subject", "key_type", "lifetime", "permit", "exclude", "certs", "csr", "compromised", "auto_continue"]))]
+#[command(mut_arg("certs", |certs| certs.conflicts_with_all(["subject", "key_type", "lifetime", "permit", "exclude", "csr"])))]
 pub(super) struct Rotate {
     name: Handle,
     /// List the hosts, files and reloads that a rotation would touch, and change nothing
@@ -75,8 +86,13 @@ pub(super) struct Rotate {
     /// Renewals a second, or 0 for no limit [default: 50]
     #[arg(long, value_name = "N")]
     rate: Option<u32>,
+    /// Print a request for the successor, for a CA elsewhere to sign; --cert then starts the rotation
+    #[arg(long, conflicts_with_all = ["dry_run", "lifetime", "compromised", "auto_continue", "skip", "rate", "wait"])]
+    csr: bool,
     #[command(flatten)]
     options: KeyOptions,
+    #[command(flatten)]
+    successor: Files,
     #[command(flatten)]
     wait: Wait,
 }
@@ -101,6 +117,15 @@ impl Rotate {
                 },
             );
         }
+        if self.csr {
+            let new = NewCa {
+                name: ca,
+                parent: None,
+                options: Some(self.options.into()),
+                successor: true,
+            };
+            return print_request(console, new, "rotate").await;
+        }
         if self.compromised {
             console.confirm(
                 "stop trusting, at once, every certificate of",
@@ -122,6 +147,7 @@ impl Rotate {
             skip: self.skip,
             rate: self.rate,
             options: Some(self.options.into()),
+            successor: self.successor.read()?,
         };
         let mut rotation = console.master.rotate_ca(order).await?.into_inner();
         if self.wait.until(console, What::Rotation(ca.clone())).await?.is_some() {

@@ -150,6 +150,16 @@ impl Issued {
 
     pub fn save(&self, tx: &mut Txn<'_>) {
         tx.put(&self.serial, self);
+        if self.is_foreign() {
+            tx.put(
+                format_args!("{}-{}", expiry_key(self.not_after), self.serial),
+                &Foreign(self.serial.clone()),
+            );
+        }
+    }
+
+    fn is_foreign(&self) -> bool {
+        !self.serial.as_str().starts_with(&expiry_key(self.not_after))
     }
 
     /// `host` is its owner's, if that is accepted.
@@ -204,10 +214,45 @@ impl Issued {
     }
 }
 
+/// Stands in the order of expiry for a certificate whose serial does not start with its expiry,
+/// as one that was issued before its CA was imported.
+#[derive(Serialize, Deserialize)]
+pub struct Foreign(pub Serial);
+
+impl Record for Foreign {
+    const TABLE: &'static str = "foreign";
+}
+
 /// The certificates that end from `from` until before `to`.
-pub fn ending(db: &Db, from: Option<Timestamp>, to: Option<Timestamp>) -> Pages<Issued> {
-    let key = |time| hex::encode(serial_prefix(time));
-    db.pages(&from.map_or_else(String::new, key), &to.map_or_else(|| end_of(""), key))
+pub fn ending(db: &Db, from: Option<Timestamp>, to: Option<Timestamp>) -> Ending {
+    let (from, to) =
+        (from.map_or_else(String::new, expiry_key), to.map_or_else(|| end_of(""), expiry_key));
+    Ending { db: db.clone(), ours: db.pages(&from, &to), foreign: db.pages(&from, &to) }
+}
+
+pub fn expiry_key(time: Timestamp) -> String {
+    hex::encode(serial_prefix(time))
+}
+
+pub struct Ending {
+    db: Db,
+    ours: Pages<Issued>,
+    foreign: Pages<Foreign>,
+}
+
+impl Ending {
+    pub async fn next(&mut self) -> Result<Option<Vec<Issued>>> {
+        if let Some(mut page) = self.ours.next().await? {
+            page.retain(|issued| !issued.is_foreign());
+            return Ok(Some(page));
+        }
+        let Some(serials) = self.foreign.next().await? else { return Ok(None) };
+        let mut page = Vec::new();
+        for Foreign(serial) in serials {
+            page.extend(self.db.get(serial).await?);
+        }
+        Ok(Some(page))
+    }
 }
 
 /// The latest certificate of each declaration of the selected agents.

@@ -4,10 +4,10 @@ use certmine_common::name::Handle;
 use certmine_common::serial::Serial;
 use certmine_common::time::{Span, Timestamp};
 
-use super::inventory::{self, History, HostCache, Issued, State};
+use super::inventory::{self, Ending, History, HostCache, Issued, State};
 use crate::error::Result;
 use crate::selection::Selection;
-use crate::store::{Db, Pages};
+use crate::store::Db;
 
 const PAGE: usize = 500;
 
@@ -24,7 +24,7 @@ pub struct Filter {
 }
 
 enum Source {
-    ByExpiry(Pages<Issued>),
+    ByExpiry(Ending),
     /// The declaration that is being read, and the latest certificates of those still to come.
     ByAgent(History, std::vec::IntoIter<Serial>),
 }

@@ -80,6 +80,8 @@ pub struct Policy {
     #[serde(default)]
     any_name: bool,
     #[serde(default)]
+    subordinate_ca: bool,
+    #[serde(default)]
     names: Vec<NamePattern>,
     #[serde(default)]
     wildcards: Vec<WildcardPattern>,
@@ -119,7 +121,9 @@ pub enum Refusal {
         quoted(value)
     )]
     Subject { policy: Handle, attribute: Attribute, value: String },
-    #[error("policy {policy} does not grant CA certificates, and the request asks for CA:TRUE")]
+    #[error(
+        "policy {policy} does not grant CA certificates, and the request asks for CA:TRUE; that needs `subordinate_ca = true`"
+    )]
     Ca { policy: Handle },
     #[error("the request has no name, and every certificate needs one")]
     Nameless,
@@ -166,10 +170,10 @@ pub fn permit<'a>(
         let refuse = |why| Refusal::Agent { policy: name.clone(), agent: asker.id.clone(), why };
         admits(policy.agents.as_deref(), &policy.labels, asker).map_err(refuse)?;
     }
-    if csr.asks_for_ca {
+    if csr.asks_for_ca && !policy.subordinate_ca {
         return Err(Refusal::Ca { policy: name.clone() });
     }
-    if csr.names.is_empty() {
+    if csr.names.is_empty() && !csr.asks_for_ca {
         return Err(Refusal::Nameless);
     }
     for wanted in &csr.names {

@@ -5,6 +5,7 @@ pub mod effects;
 pub mod phases;
 pub mod plan;
 
+use certmine_common::crl::Crl;
 use certmine_common::name::{AgentId, Handle};
 use certmine_common::serial::Serial;
 use certmine_common::text::{list, quoted};
@@ -13,10 +14,13 @@ use self::phases::{DEFAULT_RATE, Phase, Rotation};
 use crate::agents::Agent;
 use crate::authority::Ca;
 use crate::authority::create::{Draft, Options};
+use crate::authority::import::Import;
+use crate::authority::sign::Blueprint;
 use crate::context::Master;
 use crate::error::{Error, Result, refused};
 use crate::events::{Event, Wake};
 use crate::issuance::inventory::{Issued, Slot};
+use crate::revocation;
 use crate::store::Txn;
 
 /// What an operator asks of a CA's rotation.
@@ -24,6 +28,8 @@ use crate::store::Txn;
 pub struct Command {
     /// Start one, unless one is under way.
     pub start: Option<Options>,
+    /// The successor to start it with, if it was certified elsewhere, and what that has revoked.
+    pub successor: Option<(Import, Vec<Crl>)>,
     pub confirm: bool,
     pub abort: bool,
     pub compromised: bool,
@@ -32,13 +38,15 @@ pub struct Command {
 }
 
 pub async fn command(master: &Master, actor: &str, name: &Handle, command: &Command) -> Result<()> {
+    let (successor, crls) =
+        command.successor.as_ref().map_or((None, &[][..]), |(import, crls)| (Some(import), crls));
     loop {
         let mut tx = master.db.begin(actor);
         let ca = Ca::get(&mut tx, name).await?;
         let (rotation, is_new) = match (tx.get::<Rotation>(name).await?, &command.start) {
             (None, None) => return Ok(()),
-            (None, Some(options)) => (start(&mut tx, master, ca, options).await?, true),
-            (Some(_), Some(options)) if *options != Options::default() => {
+            (None, Some(options)) => (start(&mut tx, master, ca, options, successor).await?, true),
+            (Some(_), Some(options)) if *options != Options::default() || successor.is_some() => {
                 return Err(refused!(
                     "{name} is already rotating, and its new key is made; --abort first to choose another"
                 ));
@@ -46,7 +54,7 @@ pub async fn command(master: &Master, actor: &str, name: &Handle, command: &Comm
             (Some(rotation), _) => (rotation, false),
         };
         amend(&mut tx, master, rotation, is_new, command).await?;
-        if tx.commit().await? {
+        if revocation::commit_import(master, tx, name, crls).await? {
             return Ok(());
         }
     }
@@ -57,6 +65,7 @@ async fn start(
     master: &Master,
     mut ca: Ca,
     options: &Options,
+    successor: Option<&Import>,
 ) -> Result<Rotation> {
     for relative in [ca.clone().lineage(tx).await?, ca.clone().family(tx).await?].concat() {
         if tx.get::<Rotation>(&relative.name).await?.is_some() {
@@ -68,10 +77,32 @@ async fn start(
         }
     }
     let old = master.keyring.signer(tx, &ca.active).await?;
-    let draft = Draft::successor(old.certificate(), options.clone()).await?;
-    ca.standby = Some(
-        draft.certify(tx, &master.keyring, &master.config(), &ca.name, ca.parent.as_ref()).await?,
-    );
+    let name = &ca.name;
+    let standby = match (successor, &ca.parent) {
+        (Some(_), Some(parent)) => {
+            return Err(refused!(
+                "{name} is signed by the master's own {parent}, which signs its successor too"
+            ));
+        }
+        (Some(import), None) => import.add(tx, &master.keyring, name).await?.0,
+        (None, None) if old.path.len() > 1 => {
+            return Err(refused!(
+                "{name} is signed by a CA elsewhere, which must sign its successor; start with `certmine ca rotate {name} --csr`"
+            ));
+        }
+        (None, parent) => {
+            let draft = Draft::successor(old.certificate(), options.clone()).await?;
+            draft.certify(tx, &master.keyring, &master.config(), name, parent.as_ref()).await?
+        }
+    };
+    // Found out at reissue, this would leave the rotation unable to go on.
+    let new = master.keyring.signer(tx, &standby).await?;
+    for child in ca.clone().family(tx).await?.iter().skip(1) {
+        new.allows(&Blueprint::same_ca(
+            master.keyring.signer(tx, &child.active).await?.certificate(),
+        ))?;
+    }
+    ca.standby = Some(standby);
     tx.put(&ca.name, &ca);
     let mut rotation = Rotation {
         ca: ca.name,
