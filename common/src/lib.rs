@@ -19,6 +19,7 @@ pub mod name;
 pub mod pem;
 pub mod program;
 pub mod random;
+pub mod salt;
 pub mod serial;
 pub mod subject;
 pub mod systemd;

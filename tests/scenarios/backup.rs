@@ -12,13 +12,13 @@ file = "$DIR/ssl/crl.pem"
 from = ["mine:crl/main"]
 "#;
 
-fn back_up(master: &Master) {
+pub(crate) fn back_up(master: &Master) {
     master.write("secret", "correct horse battery\r\n");
     master.run("backup pki.backup --passphrase-file secret").succeeds();
 }
 
 /// Leaves nothing of the master but the backup and its secret, and restores it.
-fn destroy_and_restore(master: &Master) {
+pub(crate) fn destroy_and_restore(master: &Master) {
     master.kill();
     master.sh("rm -r state etc").succeeds();
     master.write("secret", "correct horse battery");

@@ -2,6 +2,7 @@
 
 mod join;
 mod pass;
+mod salt;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -77,6 +78,14 @@ Examples:
     /// Validate the configuration
     #[command(after_help = "Example:\n  certmine-agent check --config ./agent.toml")]
     Check,
+    /// Print the declarations for a Salt pillar, and what could not be carried over
+    #[command(
+        after_help = "Example:\n  certmine-agent import-salt pillar.sls > /etc/certmine/agent.d/salt.toml"
+    )]
+    ImportSalt {
+        /// A pillar of salt-formula-salt, in YAML
+        file: PathBuf,
+    },
 }
 
 pub fn main() -> ExitCode {
@@ -91,6 +100,7 @@ fn execute(Cli { config, json, command }: Cli) -> Result<Exit> {
             Command::Run(log) => run(&config, &log, json).await,
             Command::Apply { dry_run } => pass::apply(&load(&config)?, dry_run, json).await,
             Command::Status => pass::status(&load(&config)?, json).await,
+            Command::ImportSalt { file } => salt::import(&file, json),
             Command::Check => check(&config, json),
         }
     });

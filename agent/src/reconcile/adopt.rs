@@ -133,7 +133,8 @@ fn candidate(certified: &Certified, wanted: Wanted, found: &Material) -> Result<
         found.certificates.iter().filter_map(|leaf| Some((leaf, *keys.get(&leaf.public_key)?)));
     let rank = |(leaf, _): &(&Certificate, _)| (wanted.has_names(&leaf.names), leaf.not_after);
     let (leaf, key) = pairs.max_by_key(rank).context("no usable key in place belongs to it")?;
-    ensure!(!leaf.names.is_empty(), "it has no alternative names");
+    ensure!(leaf.is_ca == wanted.is_ca, "whether it is a CA differs from `subordinate_ca`");
+    ensure!(leaf.is_ca || !leaf.names.is_empty(), "it has no alternative names");
     if !wanted.has_names(&leaf.names) {
         bail!("it is for {}, not for {}", list(&leaf.names), list(&wanted.names));
     }

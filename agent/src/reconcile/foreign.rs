@@ -89,8 +89,11 @@ impl Pass<'_> {
     /// missing, or another owner or mode. With no others, nothing is left to reload for.
     pub(super) fn move_in(&mut self, item: &mut Item<'_>, target: &mut Target) -> Result<()> {
         let disk = self.state.disk;
-        let is_unseen =
-            |path: &PathBuf| target.snapshot.kept.contains_key(path) || !disk.exists(path);
+        let is_unseen = |path: &PathBuf| {
+            target.snapshot.kept.contains_key(path)
+                || !disk.exists(path)
+                || self.written.contains(path)
+        };
         if !target.is_moving_in || !target.changes.keys().all(is_unseen) {
             return Ok(());
         }

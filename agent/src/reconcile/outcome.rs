@@ -114,7 +114,8 @@ impl Outcome {
                 self.wait(format!("the master has yet to send mine:{pattern}"))
             }
             // Its own request says more.
-            Blocked::NoCertificate(_) if self.needs.is_some() || self.error.is_some() => {}
+            Blocked::NoCertificate(_)
+                if self.needs.is_some() || self.adopted || self.error.is_some() => {}
             Blocked::NoCertificate(name) => {
                 self.wait(format!("cert.{name} has no certificate yet"))
             }

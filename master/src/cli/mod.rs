@@ -15,6 +15,7 @@ mod operator;
 mod policy;
 mod request;
 mod rotate;
+mod salt;
 mod status;
 mod table;
 mod token;
@@ -80,6 +81,14 @@ enum Command {
     /// Validate the configuration
     #[command(after_help = "Example:\n  certmine check && systemctl reload certmine")]
     Check,
+    /// Print the policies for a Salt pillar, and what could not be carried over
+    #[command(
+        after_help = "Example:\n  certmine import-salt pillar.sls > /etc/certmine/master.d/salt.toml"
+    )]
+    ImportSalt {
+        /// A pillar of salt-formula-salt, in YAML
+        file: PathBuf,
+    },
     /// Make a master from a backup; it never overwrites one
     #[command(after_help = backup::EXAMPLES)]
     Restore(backup::Archive),
@@ -176,6 +185,7 @@ impl Cli {
                 crate::server::serve(&self.config).await?;
             }
             Command::Restore(archive) => archive.restore(&self.config, self.json).await?,
+            Command::ImportSalt { file } => salt::import(&file, self.json)?,
             Command::Pin => {
                 let pin = StateDir(&config::state_dir(&self.config)?)
                     .pin()?
