@@ -8,6 +8,7 @@ pub mod config;
 pub mod daemon;
 pub mod disk;
 pub mod join;
+mod keystore;
 mod link;
 mod reconcile;
 mod schedule;

@@ -15,7 +15,7 @@ fn with_own_system(host: &Host, layout: &str) -> Namespace {
         host,
         &format!(
             "mkdir -p system/etc system/local/sbin
-             cp -RP /etc/passwd /etc/group /etc/alternatives /etc/ld.so.cache system/etc
+             cp -RP /etc/passwd /etc/group /etc/alternatives /etc/ld.so.cache /etc/java* system/etc
              mount --bind system/etc /etc
              mount --bind system/local /usr/local
              {layout}"
@@ -168,6 +168,85 @@ fn rhel_gains_and_loses_a_ca_and_keeps_what_it_had() {
 
     host.apply(&(trusting(&["mine:ca/main"]) + "absent = true")).succeeds();
     assert_eq!(certificates(&host.read(RHEL_BUNDLE)), [admins]);
+}
+
+/// With the real p11-kit, behind a stand-in for the distribution's command.
+fn p11_kit_gains_and_loses_a_ca(sources: &str, bundle: &str, command: &str) {
+    let master = Master::start();
+    let host = master.enrol("web1.example.com");
+    let admins = host.make_root("admins");
+    let _system = with_own_system(
+        &host,
+        &format!(
+            "mkdir system/lib; mount --bind system/lib /var/lib
+             mkdir -p {sources}/anchors $(dirname {bundle}) /etc/pkcs11/modules
+             cp admins.crt {sources}/anchors
+             echo 'x-init-reserved: paths={sources}' > /etc/pkcs11/modules/p11-kit-trust.module
+             echo '#!/bin/sh' > update; chmod +x update
+             echo trust extract --format=pem-bundle --filter=ca-anchors --overwrite {bundle} >> update
+             test -e {command} || touch {command}
+             mount --bind update {command}"
+        ),
+    );
+    host.apply(&trusting(&["mine:ca/main"])).succeeds();
+    host.verify("ssl/web.crt", bundle, "").succeeds();
+
+    host.apply(&(trusting(&["mine:ca/main"]) + "absent = true")).succeeds();
+    assert_eq!(certificates(&host.sh(&format!("cat {bundle}")).stdout), [admins]);
+}
+
+#[test]
+fn suse_gains_and_loses_a_ca_and_keeps_what_it_had() {
+    p11_kit_gains_and_loses_a_ca(
+        "/etc/pki/trust",
+        "/var/lib/ca-certificates/ca-bundle.pem",
+        "/usr/sbin/update-ca-certificates",
+    );
+}
+
+#[test]
+fn arch_gains_and_loses_a_ca_and_keeps_what_it_had() {
+    p11_kit_gains_and_loses_a_ca(
+        "/etc/ca-certificates/trust-source",
+        "/etc/ca-certificates/extracted/tls-ca-bundle.pem",
+        "/usr/local/sbin/update-ca-trust",
+    );
+}
+
+#[test]
+fn a_ca_that_leaves_debian_leaves_its_java_too() {
+    let master = Master::start();
+    let host = master.enrol("web1.example.com");
+    let _system = debian(&host);
+    // Debian's own importer, which hears only what `update-ca-certificates` tells its hooks.
+    let import = "java -jar /usr/share/ca-certificates-java/ca-certificates-java.jar";
+    host.sh(&format!(
+        r"mkdir /etc/ssl/certs/java; cd /etc/ca-certificates/update.d
+          printf '#!/bin/sh\n{import} -storepass changeit\n' > java; chmod +x java
+          keytool -importcert -noprompt -storetype jks -storepass changeit -alias admins \
+              -file /etc/ssl/certs/ISRG_Root_X1.pem -keystore /etc/ssl/certs/java/cacerts"
+    ))
+    .succeeds();
+    let has = |alias: &str| {
+        let entries = host.java_entries("/etc/ssl/certs/java/cacerts", "changeit");
+        entries.iter().any(|entry| entry.starts_with(alias))
+    };
+    host.apply(&trusting(&["mine:ca/main"])).succeeds();
+    assert!(has("debian:certmine-"));
+
+    host.apply(&(trusting(&["mine:ca/main"]) + "absent = true")).succeeds();
+    assert!(!has("debian:certmine-") && has("admins,"));
+}
+
+#[test]
+fn a_java_store_that_the_system_generates_is_refused() {
+    let master = Master::start();
+    let host = master.enrol("web1.example.com");
+    let _system = rhel(&host);
+    let generated = "/etc/pki/ca-trust/extracted/java/cacerts";
+    host.sh(&format!("install -D /dev/null {generated}; ln -s {generated} cacerts")).succeeds();
+    let toml = "[trust.java]\nkeystore = '$DIR/cacerts'\nfrom = ['mine:ca/main']";
+    host.apply(toml).fails().says("use [trust.system]");
 }
 
 #[test]

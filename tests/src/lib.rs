@@ -9,6 +9,7 @@ mod client;
 mod clock;
 mod fleet;
 mod host;
+mod java;
 mod lifecycle;
 mod machine;
 mod master;

@@ -1,7 +1,9 @@
 //! `agent.toml`, read into one model: each declaration is a list of outputs and a service.
 
+mod format;
 mod host;
 mod relate;
+mod stores;
 mod tables;
 mod values;
 mod wanted;
@@ -15,11 +17,13 @@ use certmine_common::endpoint::Endpoint;
 use certmine_common::key::KeyType;
 use certmine_common::mine::MinePattern;
 use certmine_common::name::{AgentId, Handle};
+pub(crate) use format::{Format, Keystore};
 pub(crate) use host::{fqdn, hostname};
 pub(crate) use values::Account;
 pub(crate) use wanted::{Facts, Template, Wanted};
 
 use crate::service::Service;
+use crate::trust::Store;
 
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/certmine-agent";
 
@@ -71,7 +75,7 @@ impl Declaration {
     /// The certificates in its files, its own first.
     pub(crate) fn certificates(&self) -> impl Iterator<Item = &Handle> {
         let used = self.sources().filter_map(|source| match source {
-            Source::Cert(name) => Some(name),
+            Source::Cert(name) | Source::Leaf(name) => Some(name),
             _ => None,
         });
         self.certificate.iter().map(|certified| &certified.name).chain(used)
@@ -80,7 +84,14 @@ impl Declaration {
     pub(crate) fn files(&self) -> impl Iterator<Item = &PathBuf> {
         self.outputs.iter().filter_map(|output| match &output.place {
             Place::File(path) => Some(path),
-            Place::SystemTrust => None,
+            Place::Trust(_) => None,
+        })
+    }
+
+    pub(crate) fn store(&self) -> Option<&Store> {
+        self.outputs.iter().find_map(|output| match &output.place {
+            Place::Trust(store) => Some(store),
+            Place::File(_) => None,
         })
     }
 }
@@ -114,6 +125,7 @@ pub(crate) struct Publication {
 pub(crate) struct Output {
     pub(crate) place: Place,
     pub(crate) sources: Vec<Source>,
+    pub(crate) format: Format,
     pub(crate) ownership: Ownership,
     /// Another declaration builds the same file.
     pub(crate) is_shared: bool,
@@ -122,7 +134,7 @@ pub(crate) struct Output {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Place {
     File(PathBuf),
-    SystemTrust,
+    Trust(Store),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -141,6 +153,9 @@ pub(crate) enum Source {
     PublicKey(Handle),
     /// A leaf and its intermediates.
     Cert(Handle),
+    Leaf(Handle),
+    /// The intermediates alone.
+    Chain(Handle),
     /// The mine's entry for whichever CA signed a certificate.
     Anchors(Handle),
     System,
@@ -149,7 +164,7 @@ pub(crate) enum Source {
 impl Source {
     /// Whether it is part of a `[cert.NAME]`'s or a `[keypair.NAME]`'s own pair.
     pub(crate) fn is_of_pair(&self) -> bool {
-        matches!(self, Self::Key(_) | Self::PublicKey(_) | Self::Cert(_))
+        matches!(self, Self::Key(_) | Self::PublicKey(_) | Self::Cert(_) | Self::Leaf(_))
     }
 }
 
@@ -161,6 +176,8 @@ impl fmt::Display for Source {
             Self::Key(name) => write!(f, "key:{name}"),
             Self::PublicKey(name) => write!(f, "public_key:{name}"),
             Self::Cert(name) => write!(f, "cert:{name}"),
+            Self::Leaf(name) => write!(f, "leaf:{name}"),
+            Self::Chain(name) => write!(f, "chain:{name}"),
             Self::Anchors(name) => write!(f, "the CA of cert.{name}"),
             Self::System => f.write_str("system"),
         }

@@ -97,7 +97,7 @@ fn check_references(
     }
     for source in declaration.inputs() {
         match source {
-            Source::Cert(name) => ensure!(
+            Source::Cert(name) | Source::Leaf(name) | Source::Chain(name) => ensure!(
                 certificates.contains(name),
                 "{source} needs a [cert.{name}] that is not absent"
             ),
@@ -135,7 +135,7 @@ impl Claims {
                 *other != declaration.name,
                 "it names {shown} twice; for one file use `all_file`"
             );
-            if !may_agree(&first.sources, &output.sources) {
+            if first.format != output.format || !may_agree(&first.sources, &output.sources) {
                 bail!("[{other}] writes {shown} too, with other content; give each its own file");
             }
             // Everyone can read such a file, so its owner matters to neither.
@@ -159,7 +159,9 @@ fn may_agree(first: &[Source], second: &[Source]) -> bool {
     let differing: Vec<_> = first.symmetric_difference(&second).collect();
     !differing.iter().any(|source| source.is_of_pair())
         && (differing.is_empty()
-            || differing.iter().any(|source| matches!(source, Source::Anchors(_))))
+            || differing
+                .iter()
+                .any(|source| matches!(source, Source::Anchors(_) | Source::Chain(_))))
 }
 
 #[cfg(test)]

@@ -11,12 +11,15 @@ use certmine_common::name::{AgentId, DnsName, Handle};
 use certmine_common::time::Span;
 use serde::Deserialize;
 
+use super::format::{FormatName, Inline, password};
+use super::stores::StoreKeys;
 use super::values::{AbsolutePath, Account, Address, FilePath, Mode};
 use super::{
-    Certified, Config, DEFAULT_STATE_DIR, Declaration, Facts, Output, Ownership, Place, Source,
-    Template, relate,
+    Certified, Config, DEFAULT_STATE_DIR, Declaration, Facts, Format, Output, Ownership, Place,
+    Source, Template, relate,
 };
 use crate::service::{Command, Protocol, Service, Verify};
+use crate::trust::Store;
 
 const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
@@ -99,6 +102,8 @@ table!(CertTable {
     subordinate_ca: bool,
     key_file: Option<FilePath>,
     cert_file: Option<FilePath>,
+    leaf_file: Option<FilePath>,
+    chain_file: Option<FilePath>,
     ca_file: Option<FilePath>,
     all_file: Option<FilePath>,
     ca_from: Option<Vec<Source>>,
@@ -110,20 +115,25 @@ table!(CertTable {
 table!(BundleTable {
     file: Option<FilePath>,
     from: Vec<Source>,
-    format: Format,
+    format: FormatName,
+    password: Option<Inline>,
+    password_file: Option<FilePath>,
+    alias: Option<String>,
     owner: Option<Account>,
     group: Option<Account>,
     mode: Option<Mode>,
 });
 
-table!(TrustTable { from: Vec<Source>, });
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Format {
-    #[default]
-    Pem,
-}
+table!(TrustTable {
+    r#type: Option<String>,
+    from: Vec<Source>,
+    dir: Option<AbsolutePath>,
+    registry: Option<String>,
+    java_home: Option<AbsolutePath>,
+    keystore: Option<FilePath>,
+    password: Option<Inline>,
+    password_file: Option<FilePath>,
+});
 
 pub(super) fn read(sources: &Sources) -> Result<Config, Invalid> {
     let top: Top = sources.parse()?;
@@ -168,6 +178,8 @@ fn cert(name: &Handle, mut table: CertTable, facts: &mut Facts) -> Result<Declar
     for (path, sources) in [
         (table.key_file, vec![key.clone()]),
         (table.cert_file, vec![chain.clone()]),
+        (table.leaf_file, vec![Source::Leaf(name.clone())]),
+        (table.chain_file, vec![Source::Chain(name.clone())]),
         (table.ca_file, anchors.clone()),
         (table.all_file, [vec![key, chain], anchors.clone()].concat()),
     ] {
@@ -192,8 +204,10 @@ fn cert(name: &Handle, mut table: CertTable, facts: &mut Facts) -> Result<Declar
 
 fn bundle(name: &Handle, mut table: BundleTable) -> Result<Declaration> {
     let mut declaration = table.declare(format!("bundle.{name}"))?;
-    let Format::Pem = table.format;
+    let mut format = Format::Pem;
     if !declaration.is_absent {
+        let password = password(table.password, table.password_file)?;
+        format = table.format.with(name, password, table.alias)?;
         ensure!(table.file.is_some(), "it needs `file`, the path to write");
         ensure!(!table.from.is_empty(), r#"it needs sources, as in from = ["mine:ca/main"]"#);
     }
@@ -209,21 +223,30 @@ fn bundle(name: &Handle, mut table: BundleTable) -> Result<Declaration> {
         },
         mode_without_key: table.mode.map_or(PUBLIC, |mode| mode.0),
     };
-    let output = |path: FilePath| output(Place::File(path.0), table.from, ownership);
+    let output =
+        |path: FilePath| Output { format, ..output(Place::File(path.0), table.from, ownership) };
     declaration.outputs.extend(table.file.map(output));
     Ok(declaration)
 }
 
 fn trust(name: &Handle, mut table: TrustTable) -> Result<Declaration> {
-    ensure!(name.as_str() == "system", "there is no such trust store; use [trust.system]");
     let mut declaration = table.declare(format!("trust.{name}"))?;
+    let keys = StoreKeys {
+        dir: table.dir.map(|path| path.0),
+        registry: table.registry,
+        java_home: table.java_home.map(|path| path.0),
+        keystore: table.keystore.map(|path| path.0),
+        password: password(table.password, table.password_file)?,
+    };
+    let store = keys.store(table.r#type.as_deref().unwrap_or(name.as_str()))?;
     if !declaration.is_absent {
         anchors_only("from", &table.from)?;
-        ensure!(!table.from.contains(&Source::System), "the system trusts `system` already");
+        let is_circular = store == Store::System && table.from.contains(&Source::System);
+        ensure!(!is_circular, "the system trusts `system` already");
     }
     let ownership =
         Ownership { owner: None, group: None, mode_with_key: PRIVATE, mode_without_key: PUBLIC };
-    declaration.outputs.push(output(Place::SystemTrust, table.from, ownership));
+    declaration.outputs.push(output(Place::Trust(store), table.from, ownership));
     Ok(declaration)
 }
 
@@ -236,7 +259,7 @@ impl Ownership {
 }
 
 fn output(place: Place, sources: Vec<Source>, ownership: Ownership) -> Output {
-    Output { place, sources, ownership, is_shared: false }
+    Output { place, sources, format: Format::Pem, ownership, is_shared: false }
 }
 
 fn anchors_only(key: &str, sources: &[Source]) -> Result<()> {
@@ -271,7 +294,6 @@ mod tests {
             ("[cert.a]\nnames = ['{fdqn}']", 2, "not a placeholder"),
             ("[bundle.a]\nfile = '/b'", 2, "needs sources"),
             ("[bundle.a]\nfrom = ['ca/main']", 3, "not a source"),
-            ("[trust.java]\nfrom = ['mine:a']", 2, "no such trust store"),
         ] {
             let error = example(text).unwrap_err().0;
             let is_clear =

@@ -24,9 +24,12 @@ impl FromStr for Source {
             Some(("key", name)) => name.parse().map(Self::Key),
             Some(("public_key", name)) => name.parse().map(Self::PublicKey),
             Some(("cert", name)) => name.parse().map(Self::Cert),
+            Some(("leaf", name)) => name.parse().map(Self::Leaf),
+            Some(("chain", name)) => name.parse().map(Self::Chain),
             None if text.trim() == "system" => Ok(Self::System),
             _ => Err(invalid!(
-                "{} is not a source: use mine:NAME, file:PATH, cert:NAME, key:NAME, public_key:NAME or system",
+                "{} is not a source: use mine:NAME, file:PATH, cert:NAME, leaf:NAME, \
+                 chain:NAME, key:NAME, public_key:NAME or system",
                 quoted(text)
             )),
         }

@@ -14,10 +14,11 @@ use tokio::time::{Instant, sleep_until};
 use super::alarm::{Alarm, Rang};
 use super::watch::{ANY, Changed, Watcher};
 use super::{Wake, Wakes};
-use crate::config::{Config, Place, Source};
+use crate::config::{Config, Format, Keystore, Place, Source};
 use crate::disk::{Disk, HostDisk};
+use crate::keystore::Password;
 use crate::state::RECORDS;
-use crate::trust::STORES;
+use crate::trust::{SYSTEMS, Store};
 
 /// Saving a file takes an editor several steps.
 const SETTLE: Duration = Duration::from_millis(30);
@@ -58,7 +59,7 @@ impl HostWakes {
     fn load(&mut self) -> Result<Config, certmine_common::Invalid> {
         self.watch();
         let config = Config::load(&self.config_path)?;
-        self.files = files_of(&config);
+        self.files = files_of(&config, &*self.disk);
         self.watch();
         Ok(config)
     }
@@ -107,22 +108,29 @@ impl Wakes for HostWakes {
     }
 }
 
-fn files_of(config: &Config) -> Vec<PathBuf> {
+fn files_of(config: &Config, disk: &dyn Disk) -> Vec<PathBuf> {
     // An `apply` beside the daemon changes the records, and with them the daemon's timers.
     let mut files = vec![config.state_dir.join(RECORDS).join(ANY)];
     for declaration in &config.declarations {
         for output in &declaration.outputs {
             match &output.place {
                 Place::File(path) => files.push(path.clone()),
-                Place::SystemTrust => {
-                    files.extend(STORES.iter().map(|store| Path::new(store.anchors).join(ANY)))
+                Place::Trust(Store::System) => {
+                    files.extend(SYSTEMS.iter().map(|system| Path::new(system.anchors).join(ANY)))
                 }
+                Place::Trust(store @ Store::Database(_)) => files.extend(store.locate(disk)),
+                Place::Trust(store) => files.extend(store.locate(disk).map(|dir| dir.join(ANY))),
+            }
+            if let Format::Keystore(Keystore { password: Password::File(path), .. }) =
+                &output.format
+            {
+                files.push(path.clone());
             }
         }
         for source in declaration.inputs() {
             match source {
                 Source::File(path) => files.push(path.clone()),
-                Source::System => files.extend(STORES.iter().map(|store| store.bundle.into())),
+                Source::System => files.extend(SYSTEMS.iter().map(|system| system.bundle.into())),
                 _ => {}
             }
         }

@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 
 use super::plan::{self, Step};
 use super::sources::{Blocked, Sources};
+use super::stores::Trust;
 use super::target::{Planner, Target};
 use super::{Item, PROBES, Pass, install};
 use crate::schedule::Retry;
@@ -118,8 +119,8 @@ impl Pass<'_> {
 
         let mut once = Once::default();
         for job in jobs.iter_mut().filter(|job| job.failed.is_none()) {
-            job.failed =
-                self.update_store(job, &mut once).await.err().map(|error| (Stage::Install, error));
+            let updated = self.update_store(job, &mut once).await;
+            job.failed = updated.err().map(|error| (Stage::Install, format!("{error:#}")));
         }
         for job in &mut jobs {
             job.advance(Stage::Check, &mut once).await;
@@ -178,13 +179,6 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn update_store(&self, job: &mut Job<'_, '_>, once: &mut Once) -> Result<(), String> {
-        let Some(store) = job.target.store else { return Ok(()) };
-        let Item { declaration, record, .. } = &mut *job.item;
-        once.run(&store.update(!record.distrusted.is_empty()), declaration.service.timeout).await?;
-        store.read_back(self.state.disk, &record.distrusted).map_err(|error| format!("{error:#}"))
-    }
-
     /// Brings back the old files of the jobs that failed at one of `stages`.
     async fn roll_back(&self, jobs: &mut [Job<'_, '_>], stages: &[Stage]) {
         let mut returned: Vec<(&mut Job<'_, '_>, Stage, Files)> = Vec::new();
@@ -232,12 +226,13 @@ impl Job<'_, '_> {
 
     pub(super) fn commands(&self) -> impl Iterator<Item = Command> {
         let service = &self.item.declaration.service;
-        let update = self.target.store.map(|store| store.update(false));
+        let update = self.target.trust.as_ref().and_then(Trust::command);
         [update, service.check.clone(), service.reload.clone()].into_iter().flatten()
     }
 
     fn foretell(&mut self) {
         self.item.outcome.files = self.target.changes.keys().cloned().collect();
+        self.item.outcome.files.extend(self.target.trust.as_ref().and_then(Trust::stale_file));
         self.item.outcome.reloaded = self.item.declaration.service.reload.is_some();
         self.item.outcome.changed = true;
     }
@@ -281,7 +276,8 @@ impl Job<'_, '_> {
         match self.item.declaration.is_absent {
             true => {
                 let (turn, published) = (record.turn.take(), record.published);
-                *record = Record { turn, published, ..Record::default() };
+                *record =
+                    Record { turn, published, survey: record.survey.take(), ..Record::default() };
             }
             false => record.settle(std::mem::take(&mut self.target.snapshot)),
         }

@@ -2,6 +2,7 @@
 
 mod adopt;
 mod deploy;
+mod encode;
 mod foreign;
 mod install;
 mod interest;
@@ -14,6 +15,7 @@ mod remind;
 mod render;
 mod report;
 mod sources;
+mod stores;
 mod target;
 mod turns;
 
@@ -132,6 +134,7 @@ pub(crate) async fn run(
     pass.obtain_keys(&mut items).await;
     pass.obtain_certificates(&mut items).await?;
     pass.publish(&mut items).await?;
+    pass.survey_stores(&mut items).await;
     pass.deploy(&mut items).await;
     pass.end_turns(&mut items).await;
 

@@ -48,7 +48,12 @@ impl Known<'_> {
     /// `is_paused` says that the time for a retry has not come.
     pub(super) fn step(self, record: &Record, target: &Target, is_paused: bool) -> Step {
         let has_changes = !target.changes.is_empty();
-        if !has_changes && !record.is_owed && !is_news(&record.installed, &target.snapshot) {
+        let is_stale = target.trust.as_ref().is_some_and(|trust| trust.is_stale);
+        if !has_changes
+            && !is_stale
+            && !record.is_owed
+            && !is_news(&record.installed, &target.snapshot)
+        {
             return Step::Keep;
         }
         let Some(failure) = &record.failure else { return Step::Deploy };

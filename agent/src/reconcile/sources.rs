@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
 use anyhow::{Context, anyhow};
+use certmine_common::certificate::Certificate;
 use certmine_common::key::PrivateKey;
 use certmine_common::material::Material;
 use certmine_common::mine::{MineName, MinePattern};
@@ -13,7 +14,7 @@ use super::Item;
 use crate::config::{Certified, Source};
 use crate::disk::Disk;
 use crate::state::{Credential, Mine};
-use crate::trust::Store;
+use crate::trust::System;
 
 /// Why a declaration's files stay as they are.
 #[derive(Clone, Debug)]
@@ -60,6 +61,14 @@ pub(super) struct Part {
     pub(super) material: Material,
     pub(super) pattern: Option<MinePattern>,
     pub(super) revisions: BTreeMap<MineName, u64>,
+    /// Its certificates are a leaf's issuers, in order.
+    pub(super) is_chain: bool,
+}
+
+impl Part {
+    pub(super) fn chain_start(&self) -> Option<&Certificate> {
+        self.material.certificates.first().filter(|_| self.is_chain)
+    }
 }
 
 pub(super) struct Sources<'a> {
@@ -113,15 +122,21 @@ impl<'a> Sources<'a> {
                 material.public_keys.push(key.with_context(|| format!("cannot use {source}"))?);
             }
             Source::Cert(name) => material.certificates = self.credentials.get(name)?.1.chain(),
+            Source::Leaf(name) => {
+                material.certificates.push(self.credentials.get(name)?.1.leaf.clone())
+            }
+            Source::Chain(name) => {
+                material.certificates.clone_from(&self.credentials.get(name)?.1.intermediates)
+            }
             Source::System => {
-                material.certificates = Store::of_this_system(self.disk)?.own_roots(self.disk)?;
+                material.certificates = System::of_this_host(self.disk)?.own_roots(self.disk)?;
             }
             Source::File(path) => {
                 let read = || usable(Material::read(&self.disk.read(path)?)?);
                 material = read().with_context(|| format!("cannot use {source}"))?;
             }
         }
-        Ok(Part { material, ..Part::default() })
+        Ok(Part { material, is_chain: matches!(source, Source::Chain(_)), ..Part::default() })
     }
 
     fn load_from_mine(&self, pattern: &MinePattern) -> Result<Part, Blocked> {

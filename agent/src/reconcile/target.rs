@@ -14,14 +14,15 @@ use certmine_common::text::{list, quoted};
 use certmine_common::time::Timestamp;
 use nix::unistd::{Group, User, geteuid};
 
+use super::encode::Encoder;
 use super::plan::Known;
 use super::sources::{Blocked, Part, Sources, suspects};
-use super::{Item, foreign, render};
+use super::stores::{Trust, keepers};
+use super::{Item, foreign};
 use crate::config::{Account, Output, Ownership, Place, Source};
 use crate::schedule::last_sixth;
 use crate::service::Expected;
 use crate::state::{File, Files, Mark, Snapshot, cannot};
-use crate::trust::Store;
 
 #[derive(Default)]
 pub(super) struct Target {
@@ -36,18 +37,23 @@ pub(super) struct Target {
     pub(super) foreign: BTreeSet<PathBuf>,
     /// The service has its key or its certificate already, from before the agent came.
     pub(super) is_moving_in: bool,
-    pub(super) store: Option<&'static Store>,
+    pub(super) trust: Option<Trust>,
+    /// It is a key store or a database, whose bytes do not show this, and may lose an anchor.
+    pub(super) may_distrust: bool,
+    /// It is a key store with no entry.
+    pub(super) is_hollow: bool,
     /// The certificates that leave the store.
     pub(super) distrusted: BTreeSet<Fingerprint>,
 }
 
 impl Target {
     pub(super) fn fingerprint(&self) -> Fingerprint {
-        Fingerprint::of_parts(self.snapshot.files.values().map(|mark| mark.content.0))
+        let contents = self.snapshot.files.values().map(|mark| mark.content.0);
+        self.snapshot.recipe.unwrap_or_else(|| Fingerprint::of_parts(contents))
     }
 
     /// The certificates that the changes would take off the disk.
-    fn dropped(&self) -> BTreeSet<Certificate> {
+    pub(super) fn dropped(&self) -> BTreeSet<Certificate> {
         let held = |files: &Files| -> BTreeSet<_> {
             let read = files.values().flatten().filter_map(|file| Material::read(&file.bytes).ok());
             read.flat_map(|material| material.certificates).collect()
@@ -57,7 +63,9 @@ impl Target {
 }
 
 pub(super) struct Planner<'a> {
-    sources: Sources<'a>,
+    pub(super) sources: Sources<'a>,
+    pub(super) keepers: HashMap<PathBuf, &'a str>,
+    encoder: Encoder<'a>,
     known: Known<'a>,
     /// The files of the declarations that are not absent.
     declared: BTreeSet<&'a PathBuf>,
@@ -72,8 +80,11 @@ impl<'a> Planner<'a> {
         let present = items.iter().filter(|item| !item.declaration.is_absent);
         let declared = present.flat_map(|item| item.declaration.files()).collect();
         let own_paths = foreign::own_paths(items);
+        let (keepers, encoder) = (keepers(sources.disk, items), Encoder::new(sources.disk, items));
         Self {
             sources,
+            keepers,
+            encoder,
             known,
             declared,
             own_paths,
@@ -95,7 +106,7 @@ impl<'a> Planner<'a> {
             note_parts(&mut target.snapshot, &parts);
             match &output.place {
                 Place::File(path) => self.plan_file(&mut target, item, output, path, &parts)?,
-                Place::SystemTrust => self.plan_store(&mut target, &parts)?,
+                Place::Trust(store) => self.plan_store(&mut target, item, store, &parts)?,
             }
             guard_against_typos(&target, item, &parts)?;
         }
@@ -107,13 +118,17 @@ impl<'a> Planner<'a> {
 
     fn removal(&self, item: &Item<'_>) -> Result<Target> {
         let mut target = Target::default();
-        if item.declaration.outputs.iter().any(|output| output.place == Place::SystemTrust) {
-            self.plan_store(&mut target, &[])?;
+        if let Some(store) = item.declaration.store() {
+            self.plan_store(&mut target, item, store, &[])?;
         }
         let recorded = item.record.installed.files.keys().chain(item.record.settled.files.keys());
-        for path in
-            item.declaration.files().chain(recorded).filter(|path| !self.declared.contains(path))
-        {
+        let is_kept = |path: &&PathBuf| {
+            self.declared.contains(path)
+                || path.parent().is_some_and(|dir| {
+                    self.keepers.contains_key(dir) && item.declaration.store().is_some()
+                })
+        };
+        for path in item.declaration.files().chain(recorded).filter(|path| !is_kept(path)) {
             self.note_foreign(&mut target, path);
             self.compare(&mut target, path, None)?;
         }
@@ -172,10 +187,14 @@ impl<'a> Planner<'a> {
         path: &'a Path,
         parts: &[Rc<Part>],
     ) -> Result<()> {
-        let materials: Vec<_> = parts.iter().map(|part| &part.material).collect();
-        let has_key = materials.iter().any(|material| !material.keys.is_empty());
+        let has_key = parts.iter().any(|part| !part.material.keys.is_empty());
         let mut file = File {
-            bytes: render::pem(&materials),
+            bytes: self.encoder.encode(
+                target,
+                &item.record.installed,
+                (path, &output.format),
+                parts,
+            )?,
             access: self.access(&output.ownership, has_key)?,
         };
         foreign::keep_equivalent(self.sources.disk, target, item, (output, path), &mut file);
@@ -190,8 +209,7 @@ impl<'a> Planner<'a> {
             return Ok(());
         }
         // A shared file is never rolled back, and half of a pair must not be.
-        let is_paired =
-            has_key || output.sources.iter().any(|source| matches!(source, Source::Cert(_)));
+        let is_paired = has_key || output.sources.iter().any(Source::is_of_pair);
         target.is_reversible &= !is_paired;
         let Snapshot { files, kept, .. } = &target.snapshot;
         let content = *kept.get(path).unwrap_or(&files[path].content);
@@ -203,31 +221,8 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn plan_store(&self, target: &mut Target, parts: &[Rc<Part>]) -> Result<()> {
-        let store = Store::of_this_system(self.sources.disk)?;
-        let wanted: BTreeSet<_> =
-            parts.iter().flat_map(|part| &part.material.certificates).collect();
-        for certificate in &wanted {
-            let file = File {
-                bytes: certificate.to_pem().into_bytes().into(),
-                access: Access::mode(0o644),
-            };
-            self.compare(target, &store.path_of(certificate), Some(file))?;
-        }
-        for (path, _) in store.ours(self.sources.disk)? {
-            if !target.snapshot.files.contains_key(&path) {
-                self.compare(target, &path, None)?;
-            }
-        }
-        let dropped = target.dropped().into_iter().filter(|old| !wanted.contains(old));
-        target.distrusted = dropped.map(|old| old.fingerprint()).collect();
-        // Undoing a removal would bring back a CA that someone has chosen to distrust.
-        (target.store, target.is_reversible) = (Some(store), false);
-        Ok(())
-    }
-
     /// Adds `wanted` to the target, and returns what is at `path` now.
-    fn compare(
+    pub(super) fn compare(
         &self,
         target: &mut Target,
         path: &Path,
@@ -294,9 +289,13 @@ fn lower(earliest: &mut Option<Timestamp>, time: Timestamp) {
 fn guard_against_typos(target: &Target, item: &Item<'_>, parts: &[Rc<Part>]) -> Result<()> {
     let installed = &item.record.installed;
     let Some(pattern) = suspects(parts, &installed.patterns).next() else { return Ok(()) };
-    let harm = if target.dropped().iter().any(|old| !installed.serials.contains(&old.serial)) {
+    let harm = if target.may_distrust
+        || target.dropped().iter().any(|old| !installed.serials.contains(&old.serial))
+    {
         "drop certificates that are in place"
-    } else if target.changes.values().flatten().any(|file| file.bytes.is_empty()) {
+    } else if target.is_hollow
+        || target.changes.values().flatten().any(|file| file.bytes.is_empty())
+    {
         "write an empty file"
     } else {
         return Ok(());

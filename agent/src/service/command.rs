@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde::Deserialize;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::Receiver;
 
 /// How much of a failed command's output is kept.
@@ -59,6 +59,37 @@ impl Command {
             process.env_remove(name);
         }
         process
+    }
+
+    /// Runs a tool that starts no other process, and returns all of its standard output.
+    pub(crate) async fn ask(
+        &self,
+        prepare: impl FnOnce(&mut tokio::process::Command),
+        input: &[u8],
+        limit: Duration,
+    ) -> Result<String> {
+        let mut process = self.process();
+        process.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        prepare(process.kill_on_drop(true));
+        let mut child =
+            process.spawn().with_context(|| format!("`{self}` could not be started"))?;
+        let ended = tokio::time::timeout(limit, async {
+            if let Some(mut stdin) = child.stdin.take() {
+                // If it has ended without reading, its status says why.
+                drop(stdin.write_all(input).await);
+            }
+            child.wait_with_output().await
+        });
+        let Ok(output) = ended.await else {
+            bail!("`{self}` timed out after {limit:?} and was killed")
+        };
+        let std::process::Output { status, stdout, stderr } = output?;
+        if !status.success() {
+            let mut tail = Tail::default();
+            tail.push(&[stdout, stderr].concat());
+            bail!("`{self}` failed ({status}): {}", tail.text());
+        }
+        Ok(String::from_utf8_lossy(&stdout).into_owned())
     }
 
     /// Runs to the end, and returns the end of what it printed.

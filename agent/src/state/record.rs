@@ -20,6 +20,7 @@ use super::{RECORDS, State};
 use crate::config::Wanted;
 use crate::schedule::{Life, Retry};
 use crate::service::Expected;
+use crate::trust::Survey;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -40,6 +41,8 @@ pub(crate) struct Record {
     pub(crate) fallback: Files,
     /// Certificates that have yet to be seen gone from the trust store.
     pub(crate) distrusted: BTreeSet<Fingerprint>,
+    /// Of its store, if that is a database.
+    pub(crate) survey: Option<Survey>,
     pub(crate) failure: Option<Failure>,
     pub(crate) turn: Option<Turn>,
 }
@@ -145,6 +148,10 @@ pub(crate) struct Snapshot {
     pub(crate) files: BTreeMap<PathBuf, Mark>,
     /// Those that were found and left as they are, each with what would have been written.
     pub(crate) kept: BTreeMap<PathBuf, Fingerprint>,
+    /// Stands for what a key store or a database holds, where the bytes cannot.
+    pub(crate) recipe: Option<Fingerprint>,
+    /// The trusted entries of a key store.
+    pub(crate) trusted: BTreeSet<Fingerprint>,
     pub(crate) patterns: BTreeSet<MinePattern>,
     pub(crate) mine: BTreeMap<MineName, u64>,
     pub(crate) serials: BTreeSet<Serial>,
