@@ -79,6 +79,13 @@ mod tests {
     use super::super::example;
 
     #[test]
+    fn the_manuals_example_loads() {
+        let manual = include_str!("../../../docs/outputs.md");
+        let block = manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
+        assert_eq!(example(block).unwrap().declarations.len(), 5);
+    }
+
+    #[test]
     fn mistakes_are_named() {
         for (table, cause) in [
             ("[trust.kolla]", "set `type`"),

@@ -31,7 +31,11 @@ impl<'a> Holders<'a> {
         for output in present.flat_map(|declaration| &declaration.outputs) {
             let Place::File(path) = &output.place else { continue };
             for source in &output.sources {
-                if let Source::Key(name) | Source::Cert(name) = source {
+                if let Source::Key(name)
+                | Source::Cert(name)
+                | Source::Leaf(name)
+                | Source::Chain(name) = source
+                {
                     holders.entry(name).or_default().insert(path);
                 }
             }
