@@ -79,8 +79,8 @@ impl Material {
     fn add_text(&mut self, bytes: &[u8], password: Option<&str>) -> Result<(), Invalid> {
         let text = text::decode(bytes);
         // In UTF-16, a part that was appended in another encoding reads as harmless commentary.
-        if bytes.windows(6).filter(|window| window == b"-BEGIN").count()
-            > text.matches("-BEGIN").count()
+        if matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..])
+            && bytes.windows(5).any(|five| five == b"-----")
         {
             return Err(invalid!(
                 "it mixes UTF-16 with another encoding; save each part as UTF-8 and join them again"
