@@ -25,10 +25,18 @@ fn packages(revision: usize) -> PathBuf {
 fn pack(revision: &str) -> PathBuf {
     let dir = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("packages-{revision}"));
     certmine_common::files::if_found(fs::remove_dir_all(&dir)).unwrap();
-    let mut pack = Command::new(workspace().join("packaging/pack"));
-    let output = pack.arg(binary("")).arg(&dir).arg(revision).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    complete(
+        Command::new(workspace().join("packaging/pack")).arg(binary("")).arg(&dir).arg(revision),
+    );
     dir
+}
+
+/// Runs a command that must succeed, with no deadline: these take long on a busy machine.
+#[track_caller]
+fn complete(command: &mut Command) {
+    let output = command.output().unwrap();
+    let said = [output.stdout, output.stderr].concat();
+    assert!(output.status.success(), "{command:?}\n{}", String::from_utf8_lossy(&said));
 }
 
 /// Puts the packages in a machine's directory, in place of any others.
@@ -100,9 +108,9 @@ fn lintian_and_rpmlint_find_no_errors() {
         .sh(&format!("rpmlint --config '{}' *.rpm", settings.display()))
         .succeeds()
         .says(" 0 errors");
-    for role in ["master", "agent"] {
-        machine.sh(&format!("lintian --fail-on error certmine-{role}_*.deb")).succeeds();
-    }
+    complete(
+        Command::new("sh").args(["-c", "lintian --fail-on error *.deb"]).current_dir(packages(1)),
+    );
 }
 
 #[test]
