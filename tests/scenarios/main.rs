@@ -16,6 +16,7 @@ mod access;
 mod approval;
 mod audit;
 mod backup;
+mod benchmark;
 mod boundaries;
 mod cases;
 mod certificates;

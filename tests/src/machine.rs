@@ -78,6 +78,15 @@ impl Machine {
 
     #[track_caller]
     fn launch(&self, title: &str, words: Vec<String>) -> Process {
+        Process::spawn(format!("{}$ {title}", self.name), &mut self.prepare(words))
+    }
+
+    /// For a caller that starts the program and waits for it by itself.
+    pub fn command(&self, program: impl AsRef<Path>, arguments: &str) -> Command {
+        self.prepare([vec![program.as_ref().display().to_string()], self.split(arguments)].concat())
+    }
+
+    fn prepare(&self, words: Vec<String>) -> Command {
         let words = [lock(&self.wrapper).clone(), words].concat();
         let inherited = std::env::var("PATH").unwrap_or_default();
         let mut command = Command::new(&words[0]);
@@ -89,7 +98,7 @@ impl Machine {
                 format!("{}:{inherited}:/usr/local/sbin:/usr/sbin:/sbin", binary("").display()),
             )
             .env(self.program.config_variable, self.path(self.program.config));
-        Process::spawn(format!("{}$ {title}", self.name), &mut command)
+        command
     }
 
     fn split(&self, line: &str) -> Vec<String> {

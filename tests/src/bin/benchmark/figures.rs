@@ -6,24 +6,31 @@ use serde_json::Value;
 
 pub struct Figures {
     all: Vec<(String, f64)>,
+    prefix: String,
     /// Standard output is kept for the JSON.
     is_json: bool,
 }
 
 impl Figures {
     pub fn new(is_json: bool) -> Self {
-        Self { all: Vec::new(), is_json }
+        Self { all: Vec::new(), prefix: String::new(), is_json }
+    }
+
+    /// The keys from here on start with `prefix`.
+    pub fn begin(&mut self, prefix: &str) {
+        self.prefix = prefix.into();
     }
 
     pub fn add(&mut self, key: &str, value: f64, unit: &str) {
+        let key = format!("{}{key}", self.prefix);
         assert!(value.is_finite(), "{key} was not measured");
-        let line = format!("{key:<44} {:>9} {unit}", rounded(value));
+        let line = format!("{key:<50} {:>9} {unit}", rounded(value));
         if self.is_json {
             eprintln!("{line}");
         } else {
             println!("{line}");
         }
-        self.all.push((key.into(), value));
+        self.all.push((key, value));
     }
 
     pub fn add_time(&mut self, key: &str, time: Duration) {

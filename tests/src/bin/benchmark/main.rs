@@ -1,11 +1,19 @@
 //! What `tests/bench` runs. Like a scenario, it panics at the first answer that is wrong.
 
 mod answers;
+mod commands;
 mod figures;
+mod fleet;
+mod host;
 mod http2;
 mod load;
+mod memory;
+mod salt;
 mod servers;
 mod sign;
+mod simulator;
+mod store;
+mod timing;
 mod usage;
 
 use std::fs;
@@ -37,12 +45,27 @@ struct Options {
     /// How many agents sign at once
     #[arg(long, default_value_t = 64, value_parser = size(1, 1024))]
     connections: usize,
+    /// The sizes of the simulated fleets
+    #[arg(long, default_value = "100,15000", value_delimiter = ',', value_parser = size(1, 50_000))]
+    agents: Vec<usize>,
+    /// How many certificates the store is filled with; a tenth of them is revoked
+    #[arg(long, default_value_t = 1_000_000, value_parser = size(10, 10_000_000))]
+    certificates: usize,
+    /// How many real agents confirm a change
+    #[arg(long, default_value_t = 100, value_parser = size(1, 1000))]
+    hosts: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Suite {
     /// Certificates a second, beside Vault and cfssl
     Sign,
+    /// Memory, a mine change, a restart, a rotation and every command, with simulated agents
+    Fleet,
+    /// Signing, starting, searching and revoking in a full store
+    Store,
+    /// `apply`, a mine change and memory on real agents, beside Salt
+    Host,
 }
 
 fn size(least: u64, most: u64) -> clap::builder::RangedU64ValueParser<usize> {
@@ -66,6 +89,9 @@ fn main() -> anyhow::Result<()> {
     for suite in Suite::value_variants().iter().filter(is_chosen) {
         match suite {
             Suite::Sign => sign::run(&options, &mut figures),
+            Suite::Fleet => fleet::run(&options, &mut figures),
+            Suite::Store => store::run(&options, &mut figures),
+            Suite::Host => host::run(&options, &mut figures),
         }
     }
     if options.json {
