@@ -45,7 +45,7 @@ const CHANGES: &[(&str, &str)] = &[
     ("ca_create", "ca create second"),
     ("agent_label_all", "agent label * role=web"),
     ("mine_delete", "mine delete partners/one --wait"),
-    ("backup", "backup backup"),
+    ("backup", "backup backup --key-file foreign.key"),
     // It has no daemon, so the rotation would wait for it.
     ("agent_forget_one", "agent forget asker.example.com"),
     ("ca_rotate_fleet", "ca rotate fleet --auto-continue --rate 0 --wait"),

@@ -37,6 +37,10 @@ impl Figures {
         self.add(&format!("{key}_ms"), time.as_secs_f64() * 1e3, "ms");
     }
 
+    pub fn get(&self, key: &str) -> Option<f64> {
+        self.all.iter().find(|(known, _)| known == key).map(|(_, value)| *value)
+    }
+
     pub fn to_json(&self) -> Value {
         self.all.iter().map(|(key, value)| (key, rounded(*value))).collect()
     }

@@ -2,6 +2,7 @@
 
 mod answers;
 mod commands;
+mod compare;
 mod figures;
 mod fleet;
 mod host;
@@ -17,7 +18,9 @@ mod timing;
 mod usage;
 
 use std::fs;
+use std::path::PathBuf;
 
+use anyhow::Context;
 use certmine_common::program;
 use clap::{Parser, ValueEnum};
 use figures::Figures;
@@ -33,6 +36,9 @@ struct Options {
     /// Print one JSON object at the end, and the progress on standard error
     #[arg(long)]
     json: bool,
+    /// Draw the comparisons with the peers, in SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
     /// Leave the peers out
     #[arg(long, value_parser = ["certmine"])]
     only: Option<String>,
@@ -94,8 +100,13 @@ fn main() -> anyhow::Result<()> {
             Suite::Host => host::run(&options, &mut figures),
         }
     }
+    compare::add_ratios(&mut figures);
     if options.json {
         program::print_json(&figures.to_json())?;
+    }
+    if let Some(file) = &options.chart {
+        fs::write(file, compare::chart(&figures))
+            .with_context(|| format!("cannot write {}", file.display()))?;
     }
     Ok(())
 }

@@ -73,6 +73,9 @@ impl Salt {
         until("the Salt master listens", Duration::from_millis(200), || ports[1].is_open());
 
         ca.make_root("ca");
+        let usage = "-addext keyUsage=critical,keyCertSign";
+        ca.sh(&format!("openssl req -x509 -key ca.key -subj /CN=ca {usage} -out ca.crt"))
+            .succeeds();
         let policy = json!({
             "signing_private_key": ca.path("ca.key"),
             "signing_cert": ca.path("ca.crt"),
