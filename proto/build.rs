@@ -14,6 +14,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let files = protox::compile(["certmine/v1/agent.proto", "certmine/v1/operator.proto"], ["."])?;
     let mut builder = tonic_prost_build::configure()
         .build_transport(false)
+        .codec_path("crate::codec::Codec")
         .bytes(".")
         .btree_map(".")
         .type_attribute(".", "#[derive(serde::Serialize)]");

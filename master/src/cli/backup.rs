@@ -106,6 +106,7 @@ impl Archive {
         StateDir(&state_dir)
             .create()
             .with_context(|| format!("cannot make {}", state_dir.display()))?;
+        StateDir(&state_dir).become_owner()?;
         let pin = backup.restore(config, "restore").await.with_context(cannot)?;
         if json {
             return print_json(
@@ -114,7 +115,7 @@ impl Archive {
         }
         print(format_args!(
             "Restored the backup of {taken_at} into {}, {} {}.\n\
-             Start it with `certmine serve`, and look at `certmine status` once the hosts are back.\n\
+             Start it with `systemctl enable --now certmine` or `certmine serve`, then look at `certmine status`.\n\
              Whatever operators did after the backup is forgotten: above all, revoke those agents again.",
             state_dir.display(),
             if is_configured { "and kept" } else { "and wrote" },
