@@ -5,6 +5,7 @@ mod macros;
 
 pub mod certificate;
 pub mod channel;
+pub mod command;
 pub mod config;
 pub mod crl;
 pub mod csr;

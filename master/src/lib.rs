@@ -34,6 +34,9 @@ mod context;
 
 mod authority;
 
+#[allow(dead_code)] // Until the ACME CA calls it.
+mod outside;
+
 mod audit;
 mod config;
 mod mine;

@@ -1,12 +1,11 @@
 //! The service behind a declaration: how to check it, reload it and see what it serves.
 
-mod command;
 mod verify;
 
 use std::time::Duration;
 
 use certmine_common::name::Handle;
-pub(crate) use command::{Command, Once};
+pub(crate) use certmine_common::command::{Command, Once};
 pub(crate) use verify::{Expected, Protocol, Verify};
 
 #[derive(Clone, Debug, PartialEq)]

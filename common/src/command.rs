@@ -1,4 +1,4 @@
-//! Runs the host's own commands: no shell, a time limit, and the end of their output in the error.
+//! Runs configured commands: no shell, a time limit, and the end of their output in the error.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -22,7 +22,7 @@ const PIPE_SIZE: usize = 64 << 10;
 /// A program and its arguments.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(try_from = "toml::Value")]
-pub(crate) struct Command {
+pub struct Command {
     program: String,
     arguments: Vec<String>,
 }
@@ -47,22 +47,29 @@ impl fmt::Display for Command {
 }
 
 impl Command {
-    pub(crate) fn new(program: &str, arguments: &[impl ToString]) -> Self {
+    pub fn new(program: &str, arguments: &[impl ToString]) -> Self {
         let arguments = arguments.iter().map(ToString::to_string).collect();
         Self { program: program.to_owned(), arguments }
+    }
+
+    /// The same command with more arguments at its end.
+    pub fn with(&self, more: &[&str]) -> Self {
+        let mut longer = self.clone();
+        longer.arguments.extend(more.iter().map(ToString::to_string));
+        longer
     }
 
     fn process(&self) -> tokio::process::Command {
         let mut process = tokio::process::Command::new(&self.program);
         process.args(&self.arguments);
-        for name in certmine_common::systemd::VARIABLES {
+        for name in crate::systemd::VARIABLES {
             process.env_remove(name);
         }
         process
     }
 
     /// Runs a tool that starts no other process, and returns all of its standard output.
-    pub(crate) async fn ask(
+    pub async fn ask(
         &self,
         prepare: impl FnOnce(&mut tokio::process::Command),
         input: &[u8],
@@ -93,7 +100,7 @@ impl Command {
     }
 
     /// Runs to the end, and returns the end of what it printed.
-    pub(crate) async fn run(&self, limit: Duration) -> Result<String> {
+    pub async fn run(&self, limit: Duration) -> Result<String> {
         let (reader, writer) = io::pipe()?;
         let mut child = self
             .process()
@@ -165,10 +172,10 @@ impl Tail {
 
 /// Runs each distinct command once, and gives later askers the same result.
 #[derive(Default)]
-pub(crate) struct Once(HashMap<Command, Result<(), String>>);
+pub struct Once(HashMap<Command, Result<(), String>>);
 
 impl Once {
-    pub(crate) async fn run(&mut self, command: &Command, limit: Duration) -> Result<(), String> {
+    pub async fn run(&mut self, command: &Command, limit: Duration) -> Result<(), String> {
         if let Some(result) = self.0.get(command) {
             return result.clone();
         }
