@@ -4,6 +4,7 @@
 //! goes wrong panics. A machine that is dropped stops its daemon and removes its directory, and
 //! after a panic it prints the daemon's log first.
 
+mod balancer;
 mod binaries;
 mod client;
 mod clock;
@@ -23,6 +24,7 @@ mod traffic;
 mod wait;
 mod workstation;
 
+pub use balancer::Balancer;
 pub use binaries::{binary, cargo, workspace};
 pub use client::{Client, Stream};
 pub use fleet::Fleet;

@@ -1,6 +1,6 @@
 //! Makes and reads certificates with OpenSSL, which shares no code with what it checks.
 
-use crate::{Machine, Outcome};
+use crate::{Machine, Outcome, Port};
 
 const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
 
@@ -34,6 +34,13 @@ impl Machine {
     #[track_caller]
     pub fn serial(&self, file: &str) -> String {
         self.x509(file, "-serial").trim_start_matches("serial=").to_lowercase()
+    }
+
+    /// The serial of the certificate at a port, with more options for `openssl s_client`.
+    #[track_caller]
+    pub fn served_at(&self, port: &Port, options: &str) -> String {
+        self.sh(&format!("openssl s_client -connect {port} {options} > served || :")).succeeds();
+        self.serial("served")
     }
 
     /// The alternative names, such as `DNS:web1.example.com`, sorted.

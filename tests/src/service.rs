@@ -176,8 +176,6 @@ impl<'a> Service<'a> {
     #[track_caller]
     pub fn served(&self) -> String {
         let starttls = if self.software == Software::Postgres { "-starttls postgres" } else { "" };
-        let script = format!("openssl s_client -connect {} {starttls} > served || :", self.port);
-        self.host.sh(&script).succeeds();
-        self.host.serial("served")
+        self.host.served_at(&self.port, starttls)
     }
 }

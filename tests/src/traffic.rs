@@ -1,4 +1,4 @@
-//! A client that makes one new mTLS connection after another.
+//! A client that makes one new TLS connection after another.
 
 use std::error::Error;
 use std::fs::{self, File};
@@ -10,12 +10,13 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use certmine_common::tls;
+use rustls::client::WantsClientCert;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use rustls::{ClientConfig, ClientConnection, ConfigBuilder, RootCertStore, StreamOwned};
 
 use crate::wait::DEADLINE;
-use crate::{Host, Service, Software, wait_until};
+use crate::{Balancer, Host, Service, Software, wait_until};
 
 /// Connections from a host to some services in turn, until one fails or this is dropped.
 pub struct Traffic {
@@ -47,20 +48,42 @@ impl Traffic {
             name: service.host.name.clone(),
         };
         let destinations: Vec<_> = services.iter().map(destination).collect();
-        let (dir, rounds) = (client.path(""), Arc::<AtomicUsize>::default());
+        let dir = client.path("");
+        Self::spawn(destinations, move |destination| {
+            let lock = File::open(dir.join("lock"))?;
+            lock.lock()?;
+            let read = |file| fs::read(dir.join("loaded").join(file));
+            let (key, chain) = (read("client.key")?, read("client.crt")?);
+            let chain = CertificateDer::pem_slice_iter(&chain).collect::<Result<_, _>>()?;
+            let key = PrivateKeyDer::from_pem_slice(&key)?;
+            destination.visit(trusting(&read("ca.crt")?)?.with_client_auth_cert(chain, key)?)
+        })
+    }
+
+    /// From a client without a certificate, which trusts `anchors` and asks for `name`.
+    pub fn public(anchors: &str, name: &str, balancers: &[Balancer<'_>]) -> Self {
+        let destination = |balancer: &Balancer<'_>| Destination {
+            software: Software::Haproxy,
+            address: balancer.port.to_string(),
+            name: name.into(),
+        };
+        let anchors = anchors.to_owned();
+        Self::spawn(balancers.iter().map(destination).collect(), move |destination| {
+            destination.visit(trusting(anchors.as_bytes())?.with_no_client_auth())
+        })
+    }
+
+    fn spawn(
+        destinations: Vec<Destination>,
+        visit: impl Fn(&Destination) -> Result<(), Box<dyn Error>> + Send + 'static,
+    ) -> Self {
+        let rounds = Arc::<AtomicUsize>::default();
         let counter = Arc::downgrade(&rounds);
         let thread = thread::spawn(move || {
             while let Some(rounds) = counter.upgrade() {
                 for destination in &destinations {
-                    let visit = || {
-                        let lock = File::open(dir.join("lock"))?;
-                        lock.lock()?;
-                        let read = |file| fs::read(dir.join("loaded").join(file));
-                        let config =
-                            config(&read("client.key")?, &read("client.crt")?, &read("ca.crt")?)?;
-                        destination.visit(config)
-                    };
-                    visit().map_err(|error| format!("{:?}: {error}", destination.software))?;
+                    visit(destination)
+                        .map_err(|error| format!("{:?}: {error}", destination.software))?;
                     thread::sleep(Duration::from_millis(3));
                 }
                 rounds.fetch_add(1, Ordering::SeqCst);
@@ -82,16 +105,16 @@ impl Traffic {
     }
 }
 
-fn config(key: &[u8], chain: &[u8], anchors: &[u8]) -> Result<ClientConfig, Box<dyn Error>> {
+fn trusting(
+    anchors: &[u8],
+) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Box<dyn Error>> {
     let mut roots = RootCertStore::empty();
     for anchor in CertificateDer::pem_slice_iter(anchors) {
         roots.add(anchor?)?;
     }
-    let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>()?;
     Ok(ClientConfig::builder_with_provider(tls::provider())
         .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(key)?)?)
+        .with_root_certificates(roots))
 }
 
 impl Destination {

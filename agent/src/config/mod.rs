@@ -102,6 +102,7 @@ pub(crate) struct Certified {
     pub(crate) name: Handle,
     pub(crate) template: Template,
     pub(crate) reuse_key: bool,
+    pub(crate) has_placeholder: bool,
     /// The leaf must chain to one of these.
     pub(crate) anchors: Vec<Source>,
 }
@@ -129,6 +130,17 @@ pub(crate) struct Output {
     pub(crate) ownership: Ownership,
     /// Another declaration builds the same file.
     pub(crate) is_shared: bool,
+}
+
+impl Output {
+    /// Leaves aside what a `file:` source may hold.
+    pub(crate) fn has_key(&self) -> bool {
+        self.sources.iter().any(|source| matches!(source, Source::Key(_)))
+    }
+
+    pub(crate) fn has_leaf(&self) -> bool {
+        self.sources.iter().any(|source| matches!(source, Source::Cert(_) | Source::Leaf(_)))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -140,8 +140,7 @@ impl Claims {
             }
             // Everyone can read such a file, so its owner matters to neither.
             let is_public = |output: &Output| {
-                output.ownership.mode_without_key & 0o004 != 0
-                    && !output.sources.iter().any(|source| matches!(source, Source::Key(_)))
+                output.ownership.mode_without_key & 0o004 != 0 && !output.has_key()
             };
             if first.ownership != output.ownership && !(is_public(first) && is_public(output)) {
                 bail!("[{other}] writes {shown} too, with another owner, group or mode");

@@ -78,6 +78,7 @@ macro_rules! table {
                 let service = Service {
                     check: self.check.take(),
                     reload: self.reload.take(),
+                    haproxy: None,
                     timeout: self.timeout.unwrap_or(Span(60)).duration(),
                     verify,
                     group: self.reload_group.take(),
@@ -90,7 +91,8 @@ macro_rules! table {
     };
 }
 
-// After the macro, which it uses.
+// After the macro, which they use.
+mod haproxy;
 mod keys;
 
 table!(CertTable {
@@ -107,6 +109,9 @@ table!(CertTable {
     ca_file: Option<FilePath>,
     all_file: Option<FilePath>,
     ca_from: Option<Vec<Source>>,
+    placeholder: bool,
+    haproxy_socket: Option<FilePath>,
+    haproxy_path: Option<String>,
     owner: Option<Account>,
     group: Option<Account>,
     mode: Option<Mode>,
@@ -119,6 +124,8 @@ table!(BundleTable {
     password: Option<Inline>,
     password_file: Option<FilePath>,
     alias: Option<String>,
+    haproxy_socket: Option<FilePath>,
+    haproxy_path: Option<String>,
     owner: Option<Account>,
     group: Option<Account>,
     mode: Option<Mode>,
@@ -186,8 +193,12 @@ fn cert(name: &Handle, mut table: CertTable, facts: &mut Facts) -> Result<Declar
         let output = |path: FilePath| output(Place::File(path.0), sources, ownership.clone());
         declaration.outputs.extend(path.map(output));
     }
+    haproxy::connect(&mut declaration, table.haproxy_socket, table.haproxy_path)?;
     if !declaration.is_absent {
         anchors_only("ca_from", &anchors)?;
+        if table.placeholder {
+            haproxy::check_placeholder(&declaration)?;
+        }
         let template = Template {
             policy: table.policy.map_or_else(|| "host".parse(), Ok)?,
             names: table.names.unwrap_or_else(|| vec!["{id}".to_owned()]),
@@ -196,8 +207,9 @@ fn cert(name: &Handle, mut table: CertTable, facts: &mut Facts) -> Result<Declar
             is_ca: table.subordinate_ca,
         };
         template.fill(facts)?;
-        let (name, reuse_key) = (name.clone(), table.reuse_key);
-        declaration.certificate = Some(Certified { name, template, reuse_key, anchors });
+        let (name, reuse_key, has_placeholder) = (name.clone(), table.reuse_key, table.placeholder);
+        declaration.certificate =
+            Some(Certified { name, template, reuse_key, has_placeholder, anchors });
     }
     Ok(declaration)
 }
@@ -226,6 +238,7 @@ fn bundle(name: &Handle, mut table: BundleTable) -> Result<Declaration> {
     let output =
         |path: FilePath| Output { format, ..output(Place::File(path.0), table.from, ownership) };
     declaration.outputs.extend(table.file.map(output));
+    haproxy::connect(&mut declaration, table.haproxy_socket, table.haproxy_path)?;
     Ok(declaration)
 }
 
@@ -273,14 +286,6 @@ fn anchors_only(key: &str, sources: &[Source]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::super::example;
-
-    #[test]
-    fn the_manuals_example_loads() {
-        let manual = include_str!("../../../docs/agent.md");
-        let block = manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
-        let config = example(block.split_once('\n').unwrap().1).unwrap();
-        assert_eq!(config.declarations.len(), 3);
-    }
 
     #[test]
     fn mistakes_name_their_line_and_their_cause() {

@@ -15,6 +15,7 @@ use certmine_proto::sign_reply::Outcome as Reply;
 use tonic::{Code, Status};
 
 use super::issue::accept;
+use super::placeholder::is_placeholder;
 use super::{Item, Pass};
 use crate::config::{Certified, Facts, Place, Source, Wanted};
 use crate::disk::Disk;
@@ -52,6 +53,7 @@ impl<'a> Holders<'a> {
                 Err(error) if error.raw_os_error().is_none() => None,
                 read => read.with_context(|| cannot("use", path))?,
             };
+            let bytes = bytes.filter(|bytes| !is_placeholder(bytes));
             if let Some(Ok(found)) = bytes.map(|bytes| Material::read(&bytes)) {
                 all.keys.extend(found.keys);
                 all.certificates.extend(found.certificates);

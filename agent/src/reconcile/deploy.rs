@@ -9,6 +9,7 @@ use super::sources::{Blocked, Sources};
 use super::stores::Trust;
 use super::target::{Planner, Target};
 use super::{Item, PROBES, Pass, install};
+use crate::disk::Disk;
 use crate::schedule::Retry;
 use crate::service::{Command, Once};
 use crate::state::{Failure, Files, Record};
@@ -42,6 +43,9 @@ impl Pass<'_> {
                 Some(Ok(target)) => target,
                 Some(Err(blocked)) => {
                     item.outcome.block(blocked);
+                    if let Err(error) = self.stand_in(item) {
+                        item.outcome.fail(error);
+                    }
                     continue;
                 }
                 None => continue,
@@ -123,12 +127,12 @@ impl Pass<'_> {
             job.failed = updated.err().map(|error| (Stage::Install, format!("{error:#}")));
         }
         for job in &mut jobs {
-            job.advance(Stage::Check, &mut once).await;
+            job.advance(Stage::Check, &mut once, self.state.disk).await;
         }
         // Before any reload, which for another declaration might load these files too.
         self.roll_back(&mut jobs, &[Stage::Check]).await;
         for job in &mut jobs {
-            job.advance(Stage::Reload, &mut once).await;
+            job.advance(Stage::Reload, &mut once, self.state.disk).await;
         }
         for some in jobs.chunks_mut(PROBES) {
             join_all(some.iter_mut().map(Job::verify)).await;
@@ -204,8 +208,8 @@ impl Pass<'_> {
             let was_seen = job.item.declaration.service.verify.is_some();
             let again = match stage {
                 Stage::Check if was_seen => Ok(()),
-                Stage::Check => job.run(Stage::Check, &mut once).await,
-                _ => job.run(Stage::Reload, &mut once).await,
+                Stage::Check => job.run(Stage::Check, &mut once, self.state.disk).await,
+                _ => job.run(Stage::Reload, &mut once, self.state.disk).await,
             };
             job.is_rolled_back = true;
             if again.is_err() && !was_seen {
@@ -221,7 +225,10 @@ impl Pass<'_> {
 impl Job<'_, '_> {
     fn has_service(&self) -> bool {
         let service = &self.item.declaration.service;
-        self.commands().next().is_some() || service.verify.is_some() || service.group.is_some()
+        self.commands().next().is_some()
+            || service.haproxy.is_some()
+            || service.verify.is_some()
+            || service.group.is_some()
     }
 
     pub(super) fn commands(&self) -> impl Iterator<Item = Command> {
@@ -233,7 +240,7 @@ impl Job<'_, '_> {
     fn foretell(&mut self) {
         self.item.outcome.files = self.target.changes.keys().cloned().collect();
         self.item.outcome.files.extend(self.target.trust.as_ref().and_then(Trust::stale_file));
-        self.item.outcome.reloaded = self.item.declaration.service.reload.is_some();
+        self.item.outcome.reloaded = self.item.declaration.service.reloader().is_some();
         self.item.outcome.changed = true;
     }
 
@@ -246,8 +253,11 @@ impl Job<'_, '_> {
         }
     }
 
-    async fn run(&self, stage: Stage, once: &mut Once) -> Result<(), String> {
+    async fn run(&self, stage: Stage, once: &mut Once, disk: &dyn Disk) -> Result<(), String> {
         let service = &self.item.declaration.service;
+        if let (Stage::Reload, Some(haproxy)) = (stage, &service.haproxy) {
+            return haproxy.load(disk, service.timeout).await;
+        }
         let (name, command) = match stage {
             Stage::Check => ("check", &service.check),
             _ => ("reload", &service.reload),
@@ -256,9 +266,9 @@ impl Job<'_, '_> {
         once.run(command, service.timeout).await.map_err(|error| format!("the {name} {error}"))
     }
 
-    async fn advance(&mut self, stage: Stage, once: &mut Once) {
+    async fn advance(&mut self, stage: Stage, once: &mut Once, disk: &dyn Disk) {
         if self.failed.is_none() {
-            self.failed = self.run(stage, once).await.err().map(|error| (stage, error));
+            self.failed = self.run(stage, once, disk).await.err().map(|error| (stage, error));
         }
     }
 
@@ -286,7 +296,7 @@ impl Job<'_, '_> {
     fn conclude(&mut self) {
         let Item { declaration, record, outcome, .. } = &mut *self.item;
         let Some((_, error)) = self.failed.take() else {
-            outcome.reloaded = declaration.service.reload.is_some();
+            outcome.reloaded = declaration.service.reloader().is_some();
             outcome.changed = true;
             return self.settle();
         };

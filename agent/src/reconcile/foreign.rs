@@ -10,6 +10,7 @@ use certmine_common::fingerprint::Fingerprint;
 use certmine_common::material::Material;
 use serde::Serialize;
 
+use super::placeholder::is_placeholder;
 use super::target::Target;
 use super::{Item, Pass, install};
 use crate::config::{Output, Source};
@@ -113,7 +114,9 @@ impl Pass<'_> {
             else {
                 continue;
             };
-            if target.changes[path].as_ref().is_some_and(|new| new.bytes == old.bytes) {
+            if is_placeholder(&old.bytes)
+                || target.changes[path].as_ref().is_some_and(|new| new.bytes == old.bytes)
+            {
                 continue;
             }
             // Named by what it holds, so that a retry makes no second and overwrites no other.

@@ -9,6 +9,7 @@ mod interest;
 mod issue;
 mod keypair;
 mod outcome;
+mod placeholder;
 mod plan;
 mod publish;
 mod remind;

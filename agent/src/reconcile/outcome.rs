@@ -62,6 +62,8 @@ pub(crate) struct Outcome {
     /// Why it has not.
     pub(crate) not_adopted: Option<String>,
     pub(crate) made_key: bool,
+    /// Its files hold a self-signed pair, for want of a certificate.
+    pub(crate) placeholder: bool,
     /// The entry that it has set or, if absent, deleted.
     pub(crate) published: Option<MineName>,
     /// Why it still needs a new certificate.
@@ -176,6 +178,7 @@ impl Outcome {
                 many => format!("{verb} {}", count(many, "file")),
             });
         }
+        parts.extend(self.placeholder.then(|| "a self-signed placeholder stands in".to_owned()));
         for Backup { file, backup } in &self.backups {
             let verb = tense("backed up", "would back up");
             parts.push(format!("{verb} the old {} as {}", file.display(), backup.display()));

@@ -46,6 +46,6 @@ fn declaration(item: &Item<'_>, credentials: &Credentials<'_>) -> DeclarationRep
         error: outcome.error.clone().unwrap_or_default(),
         waiting: outcome.waiting.clone().unwrap_or_default(),
         files: record.installed.files.keys().map(|path| path.display().to_string()).collect(),
-        reload: declaration.service.reload.as_ref().map(ToString::to_string).unwrap_or_default(),
+        reload: declaration.service.reloader().unwrap_or_default(),
     }
 }

@@ -72,7 +72,7 @@ pub(super) struct Planner<'a> {
     own_paths: BTreeSet<&'a Path>,
     /// Which declaration first planned each shared file, and with what content.
     claims: HashMap<&'a Path, (&'a str, Fingerprint)>,
-    accounts: HashMap<(&'static str, String), u32>,
+    accounts: Accounts,
 }
 
 impl<'a> Planner<'a> {
@@ -89,7 +89,7 @@ impl<'a> Planner<'a> {
             declared,
             own_paths,
             claims: HashMap::new(),
-            accounts: HashMap::new(),
+            accounts: Accounts::default(),
         }
     }
 
@@ -195,7 +195,7 @@ impl<'a> Planner<'a> {
                 (path, &output.format),
                 parts,
             )?,
-            access: self.access(&output.ownership, has_key)?,
+            access: self.accounts.access(&output.ownership, has_key)?,
         };
         foreign::keep_equivalent(self.sources.disk, target, item, (output, path), &mut file);
         self.note_foreign(target, path);
@@ -238,8 +238,14 @@ impl<'a> Planner<'a> {
         }
         Ok(actual)
     }
+}
 
-    fn access(&mut self, ownership: &Ownership, has_key: bool) -> Result<Access> {
+/// Users and groups, each looked up once.
+#[derive(Default)]
+pub(super) struct Accounts(HashMap<(&'static str, String), u32>);
+
+impl Accounts {
+    pub(super) fn access(&mut self, ownership: &Ownership, has_key: bool) -> Result<Access> {
         let user = |name: &str| Ok(User::from_name(name)?.map(|user| user.uid.as_raw()));
         let group = |name: &str| Ok(Group::from_name(name)?.map(|group| group.gid.as_raw()));
         Ok(Access {
@@ -260,12 +266,12 @@ impl<'a> Planner<'a> {
             Some(Account::Id(id)) => return Ok(Some(*id)),
             Some(Account::Name(name)) => (kind, name.clone()),
         };
-        if !self.accounts.contains_key(&key) {
+        if !self.0.contains_key(&key) {
             let id = look_up(&key.1)?
                 .with_context(|| format!("there is no {kind} {}", quoted(&key.1)))?;
-            self.accounts.insert(key.clone(), id);
+            self.0.insert(key.clone(), id);
         }
-        Ok(Some(self.accounts[&key]))
+        Ok(Some(self.0[&key]))
     }
 }
 

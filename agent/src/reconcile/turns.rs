@@ -128,14 +128,15 @@ impl Pass<'_> {
 /// The longest that a round can take: each command twice, in case of a rollback, and the probes.
 fn lease(jobs: &[Job<'_, '_>]) -> Span {
     let mut limits = HashMap::new();
-    let mut patience = Duration::ZERO;
+    let (mut patience, mut commits) = (Duration::ZERO, Duration::ZERO);
     for job in jobs {
         let service = &job.item.declaration.service;
         for command in job.commands() {
             limits.entry(command).or_insert(service.timeout);
         }
+        commits += service.haproxy.as_ref().map_or(Duration::ZERO, |_| service.timeout);
         patience =
             patience.max(service.verify.as_ref().map_or(Duration::ZERO, |verify| verify.patience));
     }
-    Span(2 * (limits.values().sum::<Duration>() + patience).as_secs() + LEASE_MARGIN.0)
+    Span(2 * (limits.values().sum::<Duration>() + commits + patience).as_secs() + LEASE_MARGIN.0)
 }
