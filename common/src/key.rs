@@ -6,6 +6,7 @@ use std::str::FromStr;
 use aws_lc_rs::signature::Ed25519KeyPair;
 use rcgen::{KeyPair, PublicKeyData, RsaKeySize};
 use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::alg_id::{ECDSA_P256, ECDSA_P384, ECDSA_P521, ED25519, RSA_ENCRYPTION};
 use x509_parser::asn1_rs::Oid;
 use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
 use zeroize::Zeroizing;
@@ -135,7 +136,14 @@ impl PrivateKey {
     }
 
     pub fn pair(&self) -> Result<Zeroizing<KeyPair>, Invalid> {
-        KeyPair::try_from(&self.typed()).map(Zeroizing::new).map_err(|_| {
+        let algorithm =
+            der::elements(self.der()).ok().and_then(|all| der::content(all.get(1)?).ok());
+        // Unless it is told the type, rcgen parses and checks the key once for each that it tries.
+        let pair = match algorithm == Some(ECDSA_P256.as_ref()) {
+            true => KeyPair::from_der_and_sign_algo(&self.typed(), &rcgen::PKCS_ECDSA_P256_SHA256),
+            false => KeyPair::try_from(&self.typed()),
+        };
+        pair.map(Zeroizing::new).map_err(|_| {
             invalid!("the private key is damaged, or is not RSA of 2048 bits or more, ECDSA on a NIST curve or Ed25519")
         })
     }
@@ -193,10 +201,6 @@ impl PublicKey {
 
     /// Fails for a key that is weak or of a kind that certmine does not certify.
     pub fn algorithm(&self) -> Result<Algorithm, Invalid> {
-        use rustls::pki_types::alg_id::{
-            ECDSA_P256, ECDSA_P384, ECDSA_P521, ED25519, RSA_ENCRYPTION,
-        };
-
         let (id, key) = self.parts()?;
         if id == RSA_ENCRYPTION.as_ref() {
             let modulus = der::content(der::content(key)?)?;

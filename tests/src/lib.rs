@@ -1,4 +1,4 @@
-//! Runs real masters and agents in temporary directories, for the scenarios and the demo.
+//! Runs real masters and agents in temporary directories, for scenarios, demo and benchmark.
 //!
 //! A [`Master`] and a [`Host`] are each a [`Machine`]: a directory in which commands run. Whatever
 //! goes wrong panics. A machine that is dropped stops its daemon and removes its directory, and

@@ -61,7 +61,7 @@ impl Machine {
     /// Runs a shell script that stops at the first failure. Our programs are on its `PATH`.
     #[track_caller]
     pub fn sh(&self, script: &str) -> Outcome {
-        self.launch(script, vec!["sh".into(), "-ec".into(), self.expand(script)]).finish()
+        self.launch(script, vec!["/bin/sh".into(), "-ec".into(), self.expand(script)]).finish()
     }
 
     /// Starts some other program, such as a web server, which must stay in the foreground.

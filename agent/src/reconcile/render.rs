@@ -41,10 +41,10 @@ pub(super) fn pem<'a>(
     let mut blocks: Vec<Zeroizing<String>> = Vec::new();
     let (mut keys, mut placed) = (HashSet::new(), HashSet::new());
     // A CA's or a self-signed certificate is an anchor, unless a key here belongs to it. Keys are
-    // parsed to find that out only in the rare file that has keys and no ordinary leaf.
+    // parsed to find that out only in the rare file that has certificates but no ordinary leaf.
     let is_plain_leaf =
         |certificate: &Certificate| !certificate.is_ca && !certificate.is_self_issued();
-    let own_keys: Vec<_> = match pool.iter().copied().any(is_plain_leaf) {
+    let own_keys: Vec<_> = match pool.is_empty() || pool.iter().copied().any(is_plain_leaf) {
         true => Vec::new(),
         false => parts
             .iter()

@@ -230,7 +230,14 @@ impl<'a> Planner<'a> {
     ) -> Result<Option<Mark>> {
         let found = self.sources.disk.inspect(path).with_context(|| cannot("use", path))?;
         let found = File::found(found);
-        let [mark, actual] = [&wanted, &found].map(|file| file.as_ref().map(File::mark));
+        let mark = wanted.as_ref().map(File::mark);
+        let actual = found.as_ref().map(|found| match wanted.as_ref().zip(mark) {
+            // Nearly every file is as it should be, and comparing is quicker than hashing again.
+            Some((wanted, mark)) if wanted.bytes == found.bytes => {
+                Mark { access: found.access, ..mark }
+            }
+            _ => found.mark(),
+        });
         target.snapshot.files.extend(mark.map(|mark| (path.to_owned(), mark)));
         if !mark.zip(actual).map_or(mark == actual, |(mark, actual)| mark.fits(&actual)) {
             target.changes.insert(path.to_owned(), wanted);

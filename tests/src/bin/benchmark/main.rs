@@ -25,6 +25,10 @@ use certmine_common::program;
 use clap::{Parser, ValueEnum};
 use figures::Figures;
 
+/// With thousands of agents on one heap, glibc's allocator would take a fifth of their time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Measures certmine beside its peers. docs/performance.md has the method.
 #[derive(Parser)]
 #[command(name = "tests/bench")]
