@@ -61,6 +61,7 @@ fn a_wrong_socket_or_path_names_its_fix_and_leaves_the_old_certificate() {
     master.run(RENEW).succeeds();
     for (wrong, fix) in [
         (right.replace("admin.sock", "stats.sock"), "add `level admin`"),
+        (right.replace("admin.sock", "master.sock"), "not its master socket"),
         (right.replace("admin.sock", "no.sock"), "names its `stats socket`"),
         (balancer.declaration("haproxy_path = '/web.pem'"), "set `haproxy_path`"),
     ] {

@@ -5,7 +5,8 @@ use std::os::unix::net::UnixStream;
 
 use crate::{Host, Port, Process, wait_until};
 
-/// It serves one file on `port`. Its sockets are `admin.sock` and, without that level, `stats.sock`.
+/// It serves one file on `port`. Its sockets are `admin.sock`, `master.sock` and, without the
+/// level admin, `stats.sock`.
 pub struct Balancer<'a> {
     pub port: Port,
     pub host: &'a Host,
@@ -64,7 +65,8 @@ impl<'a> Balancer<'a> {
     #[track_caller]
     pub fn run(&mut self) {
         self.stop();
-        let process = self.process.insert(self.host.service("haproxy -W -f haproxy.cfg"));
+        let process =
+            self.process.insert(self.host.service("haproxy -W -S $DIR/master.sock -f haproxy.cfg"));
         wait_until("HAProxy is ready", || {
             assert!(process.is_running(), "HAProxy has ended");
             process.output().contains("Loading success")

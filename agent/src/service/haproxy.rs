@@ -1,7 +1,8 @@
 //! Loads a certificate into a running HAProxy through its runtime API.
 
 use std::fmt;
-use std::io::{self, ErrorKind};
+use std::io;
+use std::io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotConnected, NotFound};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -140,7 +141,7 @@ impl Haproxy {
         self.expect(&format!("*{}", self.path), payload).await?;
         let answer = self.ask(&command("commit", &self.path)).await?;
         ensure!(
-            answer.lines().any(|line| line == "Success!"),
+            answer.lines().any(|line| line.ends_with("Success!")),
             "it refused the commit: {}",
             quote(&answer)
         );
@@ -162,7 +163,7 @@ impl Haproxy {
     async fn confirm_unused(&self) -> Result<()> {
         let is_stopped = |error: &anyhow::Error| {
             let kind = error.downcast_ref().map(io::Error::kind);
-            matches!(kind, Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused))
+            matches!(kind, Some(NotFound | ConnectionRefused))
         };
         match self.paths().await {
             Ok(paths) if paths.contains(&self.path) => {
@@ -203,11 +204,12 @@ impl Haproxy {
              and that the agent may write to that",
         )?;
         let mut answer = Vec::new();
-        let sent = stream.write_all(command.as_bytes()).await;
+        // The master socket would otherwise wait for a second command.
+        let sent = stream.write_all(command.as_bytes()).await.and(stream.shutdown().await);
         let read = stream.take(MAX_ANSWER).read_to_end(&mut answer).await;
         match sent.and(read).map_err(|error| (error.kind(), error)) {
             // It hangs up on a command that is too long, perhaps after an answer.
-            Ok(_) | Err((ErrorKind::BrokenPipe | ErrorKind::ConnectionReset, _)) => {
+            Ok(_) | Err((BrokenPipe | ConnectionReset | NotConnected, _)) => {
                 Ok(String::from_utf8_lossy(&answer).into_owned())
             }
             Err((_, error)) => Err(error.into()),
