@@ -14,8 +14,8 @@ use certmine_common::material::Material;
 use certmine_common::text::{list, printable};
 use certmine_common::time::Span;
 use certmine_common::{Invalid, invalid, serde_as_text, tls};
-use http::header::{RETRY_AFTER, USER_AGENT};
-use http::{HeaderMap, HeaderValue, Request, Response, Uri};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
@@ -23,9 +23,12 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use instant_acme::{BodyWrapper, BytesResponse};
 
 use super::Failure;
+use super::secret::SecretText;
 
 /// For one request, from connecting to the last byte of the reply.
 const TIMEOUT: Span = Span(30);
+/// The longest `Retry-After` that is waited for on the spot.
+const PATIENCE: Span = Span(20);
 const MAX_REPLY: usize = 4 << 20;
 const MAX_CA_FILE: u64 = 4 << 20;
 const AGENT: &str = concat!("certmine/", env!("CARGO_PKG_VERSION"));
@@ -114,6 +117,22 @@ impl Client {
         };
         Err(Failure::new(printable(&format!("no usable answer from {host}: {cause}"), 500)))
     }
+
+    /// Like [`Self::send`], but sits out a brief throttling. A long one is the caller's to handle.
+    pub async fn send_patiently(
+        &self,
+        request: Request<Bytes>,
+    ) -> Result<Response<Bytes>, Failure> {
+        for pause in [Span(1), Span(2), Span(4)] {
+            let response = self.send(request.clone()).await?;
+            let wait = retry_after(response.headers(), SystemTime::now()).unwrap_or(pause);
+            if response.status() != StatusCode::TOO_MANY_REQUESTS || wait > PATIENCE {
+                return Ok(response);
+            }
+            tokio::time::sleep(wait.duration()).await;
+        }
+        self.send(request).await
+    }
 }
 
 /// A [`Failure`] comes back inside `instant_acme::Error::Other`.
@@ -147,6 +166,39 @@ fn causes(error: &(dyn Error + 'static)) -> String {
     // hyper-util's own layer says no more than "client error".
     let chain = std::iter::successors(Some(error), |&error| error.source());
     list(chain.filter(|error| !error.is::<legacy::Error>() || error.source().is_none()))
+}
+
+/// A call to a JSON API that takes a bearer token.
+pub fn json_request(
+    method: Method,
+    url: &str,
+    token: &SecretText,
+    body: Option<&serde_json::Value>,
+) -> Result<Request<Bytes>, Failure> {
+    let mut bearer = HeaderValue::try_from(format!("Bearer {}", token.expose()))
+        .map_err(|_| Failure::new("the token must be one line with nothing else"))?;
+    bearer.set_sensitive(true);
+    let request = Request::builder().method(method).uri(url).header(AUTHORIZATION, bearer);
+    match body {
+        Some(body) => {
+            request.header(CONTENT_TYPE, "application/json").body(body.to_string().into())
+        }
+        None => request.body(Bytes::new()),
+    }
+    .map_err(|error| Failure::new(format!("cannot form the request: {error}")))
+}
+
+/// Text as one part of a path, or as a value in a query.
+pub fn escape(text: &str) -> String {
+    form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
+}
+
+/// A reply that was not the one hoped for, with the service's own `words` on it.
+pub fn refusal(service: &str, response: &Response<Bytes>, words: &str) -> Failure {
+    Failure {
+        message: format!("{service} answers {}: {}", response.status(), printable(words, 500)),
+        retry_after: retry_after(response.headers(), SystemTime::now()),
+    }
 }
 
 /// The wait that a reply asks for, as seconds or as a date.

@@ -1,5 +1,6 @@
 //! Systems outside the fleet: CAs, and the DNS services that prove names to them.
 
+pub mod azure;
 pub mod dns;
 pub mod http;
 pub mod secret;
