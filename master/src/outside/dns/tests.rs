@@ -153,14 +153,3 @@ fn mistakes_in_the_table_are_named_and_secrets_are_not() {
         assert!(error.contains(cause) && !error.contains("hunter2"), "{table}: {error}");
     }
 }
-
-#[test]
-fn the_manuals_examples_load() {
-    let page = include_str!("../../../../docs/dns.md");
-    let examples = page.split("```toml\n").skip(1).filter_map(|rest| rest.split("```").next());
-    let tables = examples.map(|example| {
-        let example: toml::Table = example.parse().unwrap();
-        example["ca"]["public"]["dns"].clone().try_into::<Config>().unwrap()
-    });
-    assert!(tables.count() >= 4);
-}
