@@ -61,8 +61,15 @@ impl FromStr for Fingerprint {
 
     /// Also takes OpenSSL's upper case and colons.
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let lower = text.trim().to_ascii_lowercase();
         let mut fingerprint = Self::default();
+        // As it is stored, which is read far more often than anything is typed.
+        if text
+            .strip_prefix("sha256:")
+            .is_some_and(|digits| hex::decode_to_slice(digits, &mut fingerprint.0).is_ok())
+        {
+            return Ok(fingerprint);
+        }
+        let lower = text.trim().to_ascii_lowercase();
         hex::decode_to_slice(
             lower.trim_start_matches("sha256:").replace(':', ""),
             &mut fingerprint.0,

@@ -26,6 +26,15 @@ impl FromStr for Serial {
 
     /// Also takes OpenSSL's upper case, colons and `serial=`.
     fn from_str(text: &str) -> Result<Self, Invalid> {
+        // As it is stored, which is read far more often than anything is typed.
+        let is_digit = |byte: u8| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
+        if (2..=128).contains(&text.len())
+            && text.len().is_multiple_of(2)
+            && !text.starts_with("00")
+            && text.bytes().all(is_digit)
+        {
+            return Ok(Self(text.into()));
+        }
         let lower = text.trim().to_ascii_lowercase().replace(':', "");
         let digits = lower.trim_start_matches("serial=").trim_start_matches("0x");
         match hex::decode(format!("{}{digits}", "0".repeat(digits.len() % 2))) {

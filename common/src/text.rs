@@ -2,7 +2,7 @@
 
 /// Escapes whatever a terminal or a log would act on or hide, and cuts the text to `limit` characters.
 pub fn printable(text: &str, limit: usize) -> String {
-    let mut shown = String::new();
+    let mut shown = String::with_capacity(text.len().min(limit));
     let mut characters = text.chars();
     for character in characters.by_ref().take(limit) {
         match is_printable(character) {

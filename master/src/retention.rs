@@ -9,7 +9,7 @@ use crate::audit;
 use crate::config::Retention;
 use crate::error::Result;
 use crate::events::{Event, MASTER};
-use crate::issuance::inventory::{Foreign, Issued, Owner, Slot, Unowned, expiry_key};
+use crate::issuance::inventory::{Foreign, Issued, Owner, Slot, Unowned, Withdrawn, expiry_key};
 use crate::issuance::requests::{self, Approved, Request};
 use crate::operators::Waiting;
 use crate::store::{Db, Record, Txn, end_of};
@@ -112,13 +112,19 @@ impl Perishable for Issued {
         {
             return Ok(false);
         }
-        let Some(owner) = &self.owner else {
-            tx.delete::<Unowned>(key);
-            return Ok(true);
-        };
         // `status` must go on naming a host that is stuck with it.
-        let host = Host::get(tx.db, &owner.agent).await?;
-        Ok(!host.iter().flat_map(Host::declarations).any(|it| reports::holds(it, &self.serial)))
+        if let Some(owner) = &self.owner {
+            let host = Host::get(tx.db, &owner.agent).await?;
+            if host.iter().flat_map(Host::declarations).any(|it| reports::holds(it, &self.serial)) {
+                return Ok(false);
+            }
+        } else {
+            tx.delete::<Unowned>(key);
+        }
+        if self.revoked.is_some() {
+            tx.delete::<Withdrawn>(key);
+        }
+        Ok(true)
     }
 }
 

@@ -10,6 +10,8 @@ use crate::store::Db;
 /// Certificates also expire, which is no commit.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
+const RESTS: u32 = 10;
+
 pub struct Changes {
     head: watch::Receiver<u64>,
     woke: Instant,
@@ -22,12 +24,12 @@ impl Changes {
         Self { head, woke: Instant::now() }
     }
 
-    /// Returns when another look is worth taking. It first rests twice as long as the last look
-    /// took, so that watching a large fleet leaves most of the time for serving it.
+    /// Returns when another look is worth taking. It first rests several times as long as the last
+    /// look took, so that watching a large fleet leaves nearly all of the time for serving it.
     pub async fn next(&mut self) {
         let looked = self.woke.elapsed();
-        if looked > Duration::from_millis(1) {
-            sleep(2 * looked).await;
+        if looked > Duration::from_micros(100) {
+            sleep((RESTS * looked).min(LONGEST_WAIT.max(2 * looked))).await;
         }
         if let Ok(Err(_)) = timeout(LONGEST_WAIT.max(20 * looked), self.head.changed()).await {
             // The store has failed, and the master is about to stop.

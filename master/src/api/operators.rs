@@ -63,9 +63,12 @@ impl Operators for Api {
             let Some((api, mut goal, mut changes, deadline, is_first)) = state else {
                 return Ok(None);
             };
-            let is_late = !is_first && timeout_at(deadline, changes.next()).await.is_err();
-            let progress = goal.look(&api.master.db).await?;
-            let last = progress.is_over || is_late || Instant::now() >= deadline;
+            if !is_first {
+                drop(timeout_at(deadline, changes.next()).await);
+            }
+            let is_late = Instant::now() >= deadline;
+            let progress = goal.look(&api.master.db, is_late).await?;
+            let last = progress.is_over || is_late;
             let waiting = progress
                 .waiting
                 .iter()

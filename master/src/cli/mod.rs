@@ -156,6 +156,7 @@ pub fn main() -> ExitCode {
     };
     let result = runtime
         .enable_all()
+        .thread_name("certmine")
         .build()
         .context("cannot start")
         .and_then(|runtime| runtime.block_on(cli.run()));

@@ -1,6 +1,6 @@
 //! The certificates that the master has issued, and what has become of them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt;
 
 use bytes::Bytes;
@@ -81,6 +81,14 @@ impl Record for Slot {
     const TABLE: &'static str = "slot";
 }
 
+/// Marks a revoked certificate, so that those are found without reading all.
+#[derive(Serialize, Deserialize)]
+pub struct Withdrawn(pub Serial);
+
+impl Record for Withdrawn {
+    const TABLE: &'static str = "withdrawn";
+}
+
 /// Marks a certificate from `cert sign`, which no slot leads to.
 #[derive(Serialize, Deserialize)]
 pub struct Unowned(pub Serial);
@@ -150,6 +158,9 @@ impl Issued {
 
     pub fn save(&self, tx: &mut Txn<'_>) {
         tx.put(&self.serial, self);
+        if self.revoked.is_some() {
+            tx.put(&self.serial, &Withdrawn(self.serial.clone()));
+        }
         if self.is_foreign() {
             tx.put(
                 format_args!("{}-{}", expiry_key(self.not_after), self.serial),
@@ -246,13 +257,17 @@ impl Ending {
             page.retain(|issued| !issued.is_foreign());
             return Ok(Some(page));
         }
-        let Some(serials) = self.foreign.next().await? else { return Ok(None) };
-        let mut page = Vec::new();
-        for Foreign(serial) in serials {
-            page.extend(self.db.get(serial).await?);
-        }
-        Ok(Some(page))
+        let Some(page) = self.foreign.next().await? else { return Ok(None) };
+        load(&self.db, page.into_iter().map(|foreign| foreign.0).collect()).await.map(Some)
     }
+}
+
+pub async fn load(db: &Db, serials: Vec<Serial>) -> Result<Vec<Issued>> {
+    let mut found = Vec::new();
+    for serial in serials {
+        found.extend(db.get(serial).await?);
+    }
+    Ok(found)
 }
 
 /// The latest certificate of each declaration of the selected agents.
@@ -288,19 +303,16 @@ pub async fn supersede(
     old: &Report,
     new: &Report,
 ) -> Result<()> {
-    let standing = |declaration: &'_ DeclarationReport| {
-        (
-            declaration.name.clone(),
-            declaration.serials.clone(),
-            declaration.settled,
-            declaration.absent,
-        )
-    };
-    let known: HashSet<_> = old.declarations.iter().map(standing).collect();
-    for declaration in new
+    let before: HashMap<_, _> = old
         .declarations
         .iter()
-        .filter(|new| (new.settled || new.absent) && !known.contains(&standing(new)))
+        .map(|old| (&old.name, (&old.serials, old.settled, old.absent)))
+        .collect();
+    let has_changed = |new: &&DeclarationReport| {
+        before.get(&new.name) != Some(&(&new.serials, new.settled, new.absent))
+    };
+    for declaration in
+        new.declarations.iter().filter(|new| new.settled || new.absent).filter(has_changed)
     {
         let Some(Ok(name)) = reports::certificate_name(declaration).map(str::parse) else {
             continue;

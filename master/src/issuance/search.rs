@@ -4,10 +4,10 @@ use certmine_common::name::Handle;
 use certmine_common::serial::Serial;
 use certmine_common::time::{Span, Timestamp};
 
-use super::inventory::{self, Ending, History, HostCache, Issued, State};
+use super::inventory::{self, Ending, History, HostCache, Issued, State, Withdrawn};
 use crate::error::Result;
 use crate::selection::Selection;
-use crate::store::Db;
+use crate::store::{Db, Pages, end_of};
 
 const PAGE: usize = 500;
 
@@ -25,6 +25,7 @@ pub struct Filter {
 
 enum Source {
     ByExpiry(Ending),
+    Revoked(Pages<Withdrawn>),
     /// The declaration that is being read, and the latest certificates of those still to come.
     ByAgent(History, std::vec::IntoIter<Serial>),
 }
@@ -44,6 +45,7 @@ impl Search {
             Some(agents) => {
                 Source::ByAgent(History(None), inventory::latest(db, agents).await?.into_iter())
             }
+            None if filter.states == [State::Revoked] => Source::Revoked(db.pages("", &end_of(""))),
             None => {
                 let from = (filter.expiring.is_some() || filter.renewable).then_some(now);
                 Source::ByExpiry(inventory::ending(
@@ -80,6 +82,15 @@ impl Search {
     async fn candidates(&mut self) -> Result<Option<Vec<Issued>>> {
         let (history, rest) = match &mut self.source {
             Source::ByExpiry(pages) => return pages.next().await,
+            Source::Revoked(pages) => {
+                let Some(page) = pages.next().await? else { return Ok(None) };
+                return inventory::load(
+                    &self.db,
+                    page.into_iter().map(|withdrawn| withdrawn.0).collect(),
+                )
+                .await
+                .map(Some);
+            }
             Source::ByAgent(history, rest) => (history, rest),
         };
         let (mut tx, mut page) = (self.db.begin(""), Vec::new());

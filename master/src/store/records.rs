@@ -4,7 +4,7 @@
 //! new format.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::fmt::{Display, Write};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -25,11 +25,15 @@ pub trait Record: Serialize + DeserializeOwned {
 }
 
 fn full_key<T: Record>(key: impl Display) -> String {
-    format!("{}/{key}", T::TABLE)
+    let mut full = String::with_capacity(96);
+    write!(full, "{}/{key}", T::TABLE).expect("a string takes any text");
+    full
 }
 
 fn encode(record: &impl Serialize) -> Bytes {
-    rmp_serde::to_vec_named(record).expect("records are plain data").into()
+    let mut bytes = Vec::with_capacity(1024);
+    rmp_serde::encode::write_named(&mut bytes, record).expect("records are plain data");
+    bytes.into()
 }
 
 fn decode<T: Record>(key: &str, value: &[u8]) -> Result<T> {

@@ -10,7 +10,7 @@ use std::ops::{Bound, Range};
 use std::path::Path;
 use std::sync::{Arc, Weak, mpsc};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
@@ -24,6 +24,10 @@ use super::{Batch, Snapshot, Store, Values};
 const PIECE: usize = 4000;
 const CACHE: u64 = 32 << 20;
 const MAX_GROUP: usize = 1024;
+/// A sync costs as much CPU as several batches do. So the writer waits this long for each batch
+/// that shared the last group, to gather more. A lone caller never waits.
+const LINGER: Duration = Duration::from_micros(600);
+const LONGEST_LINGER: Duration = Duration::from_micros(2400);
 
 /// The first byte of a stored value: the rest is the value, or the number of its pieces.
 const WHOLE: u8 = 0;
@@ -234,7 +238,11 @@ struct Writer {
 
 impl Writer {
     fn run(mut self, queue: &mpsc::Receiver<Job>) -> Result<()> {
+        let (mut others, mut ended) = (0, Instant::now());
         while let Ok(first) = queue.recv() {
+            if others > 0 && ended.elapsed() < LONGEST_LINGER {
+                std::thread::sleep((LINGER * others).min(LONGEST_LINGER));
+            }
             let (mut before, mut writes, mut events) = (Values::new(), Values::new(), Vec::new());
             let mut answers = Vec::new();
             for (batch, answer) in [first].into_iter().chain(queue.try_iter().take(MAX_GROUP)) {
@@ -250,6 +258,7 @@ impl Writer {
                 self.write(&writes, before)?;
                 self.announce.send_replace(self.last.seq);
             }
+            (others, ended) = (answers.len() as u32 - 1, Instant::now());
             for (answer, holds) in answers {
                 // The caller may have gone, which changes nothing.
                 let _ = answer.send(holds);
