@@ -4,6 +4,7 @@
 mod macros;
 
 pub mod certificate;
+pub mod challenge;
 pub mod channel;
 pub mod command;
 pub mod config;

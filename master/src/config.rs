@@ -13,6 +13,7 @@ use certmine_common::{Invalid, invalid};
 use serde::Deserialize;
 use toml::Spanned;
 
+use crate::outside::ca;
 use crate::policy::{Policy, Rule};
 
 pub const DEFAULT_PATH: &str = "/etc/certmine/master.toml";
@@ -33,6 +34,8 @@ struct File {
     reload_grace: Option<Span>,
     #[serde(default)]
     retention: Retention,
+    #[serde(default)]
+    ca: BTreeMap<Handle, ca::Config>,
     #[serde(default)]
     policy: Tables<Handle, Policy>,
     #[serde(default)]
@@ -58,6 +61,8 @@ pub struct Config {
     /// How long a service may take to act on a reload whose command has returned.
     pub reload_grace: Span,
     pub retention: Retention,
+    /// The CAs that are not the master's own.
+    pub outside: BTreeMap<Handle, ca::Config>,
     pub policies: BTreeMap<Handle, Policy>,
     pub groups: BTreeMap<Handle, Rule>,
     pub publications: BTreeMap<Handle, Rule>,
@@ -150,6 +155,7 @@ impl Config {
             crl_lifetime: file.crl_lifetime.unwrap_or(Span::days(7)),
             silent_after: file.silent_after.unwrap_or(Span::hours(1)),
             reload_grace: file.reload_grace.unwrap_or(Span(5)),
+            outside: file.ca,
             policies: file
                 .policy
                 .into_iter()
@@ -159,6 +165,16 @@ impl Config {
             publications: file.publish,
             sources: sources.clone(),
         })
+    }
+
+    /// For what only the master's own CAs can do.
+    pub fn ensure_local(&self, name: &Handle) -> Result<(), Invalid> {
+        match self.outside.contains_key(name) {
+            true => Err(invalid!(
+                "{name} is an outside CA, which only issues to agents; name another CA"
+            )),
+            false => Ok(()),
+        }
     }
 
     /// Whether a name is the master's own, which no agent may take as its ID.

@@ -9,11 +9,12 @@ use certmine_common::name::Handle;
 use serde::{Deserialize, Serialize};
 
 use crate::authority::create::{self, Draft, Options, Origin};
-use crate::authority::seal::SealingKey;
 use crate::authority::{Ca, Keyring};
 use crate::config::Config;
 use crate::error::Result;
 use crate::events::MASTER;
+use crate::outside::ca::Home;
+use crate::seal::SealingKey;
 use crate::state_dir::StateDir;
 use crate::store::sled::Sled;
 use crate::store::{self, Db, Record};
@@ -56,7 +57,22 @@ impl Master {
         for ca in master.db.list::<Ca>("").await? {
             master.keyring.published(&mut master.db.begin(MASTER), &ca).await?;
         }
+        master.check(&master.config()).await?;
         Ok(master)
+    }
+
+    /// Refuses a configuration that does not fit the store.
+    pub async fn check(&self, config: &Config) -> anyhow::Result<()> {
+        for name in config.outside.keys() {
+            if self.db.get::<Ca>(name).await?.is_some() {
+                bail!("[ca.{name}] has the name of a local CA; give it another");
+            }
+        }
+        Ok(())
+    }
+
+    pub fn home<'a>(&'a self, ca: &'a Handle) -> Home<'a> {
+        Home { name: ca, db: &self.db, seal: &self.keyring.seal }
     }
 
     /// Makes the key file, the store, the fleet CA and the CA `main`, unless they exist. Returns

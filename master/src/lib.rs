@@ -21,6 +21,7 @@ mod status;
 
 mod backup;
 mod hub;
+mod jobs;
 mod revocation;
 mod rotation;
 
@@ -34,17 +35,18 @@ mod context;
 
 mod authority;
 
-#[allow(dead_code)] // Until the ACME CA calls it.
-mod outside;
-
 mod audit;
 mod config;
+
+mod outside;
+
 mod mine;
 
 mod actor;
 mod events;
 mod outcome;
 mod policy;
+mod seal;
 mod selection;
 mod state_dir;
 mod watch;

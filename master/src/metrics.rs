@@ -70,7 +70,7 @@ impl Metrics {
         self.sign_time.observe(took.as_secs_f64());
         match answer {
             Ok(Answer::Issued(..)) => self.issued.inc(),
-            Ok(Answer::Pending(_)) => self.pending.inc(),
+            Ok(Answer::Pending(_) | Answer::Ordered(_)) => self.pending.inc(),
             Err(crate::error::Error::Internal(_)) => self.failed.inc(),
             Ok(Answer::Refused(_)) | Err(_) => self.refused.inc(),
         };

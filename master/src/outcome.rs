@@ -35,6 +35,10 @@ impl Outcomes {
         self.0.changes.push(Change { id: id.to_string(), changed, failed, message });
         Ok(())
     }
+
+    pub fn extend(&mut self, more: Self) {
+        self.0.changes.extend(more.0.changes);
+    }
 }
 
 impl From<Outcomes> for Changes {

@@ -10,6 +10,7 @@ use crate::config::Retention;
 use crate::error::Result;
 use crate::events::{Event, MASTER};
 use crate::issuance::inventory::{Foreign, Issued, Owner, Slot, Unowned, Withdrawn, expiry_key};
+use crate::issuance::pace::Pace;
 use crate::issuance::requests::{self, Approved, Request};
 use crate::operators::Waiting;
 use crate::store::{Db, Record, Txn, end_of};
@@ -22,6 +23,7 @@ pub async fn prune(db: &Db, keep: &Retention, through: u64) -> Result<()> {
     sweep::<Foreign>(db, keep, &expired).await?;
     sweep::<Request>(db, keep, &all).await?;
     sweep::<Slot>(db, keep, &all).await?;
+    sweep::<Pace>(db, keep, &all).await?;
     sweep::<Grant>(db, keep, &all).await?;
     sweep::<Agent>(db, keep, &all).await?;
 
@@ -174,6 +176,15 @@ impl Perishable for Slot {
         let (agent, declaration) = key.split_once('/').unwrap_or_default();
         let owner = Owner { agent: agent.parse()?, declaration: declaration.parse()? };
         Ok(!is_declared(tx.db, &owner).await?)
+    }
+}
+
+#[tonic::async_trait]
+impl Perishable for Pace {
+    const PLURAL: &'static str = "back-offs";
+
+    async fn lapses(&self, tx: &mut Txn<'_>, _: &str, _: &Retention) -> Result<bool> {
+        Ok(self.is_spent(tx.now))
     }
 }
 

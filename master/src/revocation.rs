@@ -1,6 +1,6 @@
 //! Revoking certificates and agents, and forgetting agents.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use certmine_common::certificate::{Certificate, describe};
 use certmine_common::crl::Crl;
@@ -24,8 +24,11 @@ use crate::issuance::inventory::{self, History, Issued};
 use crate::issuance::requests::{self, Approved};
 use crate::mine::{self, Entry};
 use crate::outcome::{Outcome, Outcomes};
+use crate::outside::Failure;
 use crate::selection::Selection;
 use crate::store::Txn;
+
+type AtCa = Result<(), Failure>;
 
 /// Revocations that commit together with the CRLs that list them, each CRL signed once.
 struct Revoking<'a> {
@@ -33,6 +36,8 @@ struct Revoking<'a> {
     cas: BTreeSet<Handle>,
     reason: Reason,
     outcomes: Outcomes,
+    /// Of revoked agents, what only an outside CA can revoke.
+    outside: Vec<Serial>,
 }
 
 impl<'a> Revoking<'a> {
@@ -42,12 +47,19 @@ impl<'a> Revoking<'a> {
             cas: BTreeSet::new(),
             reason,
             outcomes: Outcomes::default(),
+            outside: Vec::new(),
         }
     }
 
-    async fn serial(&mut self, serial: &Serial) -> Result<Outcome> {
+    /// `at_ca` is what its outside CA has answered, if that was asked.
+    async fn serial(&mut self, serial: &Serial, at_ca: Option<&AtCa>) -> Result<Outcome> {
         match Issued::get(&mut self.tx, serial).await? {
             Issued { revoked: Some(_), .. } => Outcome::unchanged("already revoked"),
+            issued if issued.is_outside() && at_ca != Some(&Ok(())) => {
+                let why = at_ca.and_then(|answer| answer.as_ref().err());
+                let why = why.map_or("it is not in the configuration", |why| &why.message);
+                Err(refused!("not revoked at the CA {}: {why}", issued.ca))
+            }
             issued => self
                 .certificate(issued, self.tx.now, self.reason)
                 .and_then(|()| Outcome::changed("revoked")),
@@ -70,8 +82,10 @@ impl<'a> Revoking<'a> {
             .with("reason", reason)
             .waking(agent.map(Wake::Agent))
             .log(tx);
-        Revoked { serial, not_after: issued.not_after, at, reason }.add(tx, &issued.keys[0]);
-        self.cas.insert(issued.ca.clone());
+        if let Some(key) = issued.keys.first() {
+            Revoked { serial, not_after: issued.not_after, at, reason }.add(tx, key);
+            self.cas.insert(issued.ca.clone());
+        }
         Issued { revoked: Some((at, reason)), ..issued }.save(tx);
         Ok(())
     }
@@ -87,7 +101,12 @@ impl<'a> Revoking<'a> {
         for latest in inventory::latest(self.tx.db, &Selection::Id(agent.id.clone())).await? {
             let mut history = History(Some(latest));
             while let Some(issued) = history.next(&mut self.tx).await? {
-                if issued.revoked.is_none() && issued.not_after >= self.tx.now {
+                if issued.revoked.is_some() || issued.not_after < self.tx.now {
+                    continue;
+                }
+                if issued.is_outside() {
+                    self.outside.push(issued.serial);
+                } else {
                     self.certificate(issued, self.tx.now, self.reason)?;
                     revoked += 1;
                 }
@@ -123,7 +142,8 @@ impl<'a> Revoking<'a> {
             crl.entries()?.into_iter().filter(|(serial, ..)| !known.contains_key(serial.as_str()))
         {
             let reason = Reason::from_code(code);
-            match self.tx.get::<Issued>(&serial).await?.filter(|issued| issued.keys[0] == *key) {
+            let issued = self.tx.get::<Issued>(&serial).await?;
+            match issued.filter(|issued| issued.keys.first() == Some(key)) {
                 Some(Issued { revoked: Some(_), .. }) => {}
                 Some(issued) => self.certificate(issued, at, reason)?,
                 None => {
@@ -153,10 +173,20 @@ pub async fn revoke_certificates(
     serials: &[Serial],
     reason: Reason,
 ) -> Result<Outcomes> {
+    let (config, mut at_cas) = (master.config(), BTreeMap::new());
+    for serial in serials {
+        if let Some(issued @ Issued { revoked: None, .. }) = master.db.get(serial).await?
+            && let Some(ca) = config.outside.get(&issued.ca)
+        {
+            let certificate = Certificate::from_der(issued.der.to_vec())?;
+            let mut ca = ca.connect(master.home(&issued.ca));
+            at_cas.insert(serial, ca.revoke(&certificate, reason.code() as u8).await);
+        }
+    }
     loop {
         let mut revoking = Revoking::begin(master, actor, reason);
         for serial in serials {
-            let outcome = revoking.serial(serial).await;
+            let outcome = revoking.serial(serial, at_cas.get(serial)).await;
             revoking.outcomes.add(serial, outcome)?;
         }
         if let Some(outcomes) = revoking.commit(master).await? {
@@ -174,12 +204,7 @@ pub async fn commit_import(
     crls: &[Crl],
 ) -> Result<bool> {
     let cas = [Ca::get(&mut tx, ca).await?];
-    let mut revoking = Revoking {
-        tx,
-        cas: BTreeSet::new(),
-        reason: Reason::Unspecified,
-        outcomes: Outcomes::default(),
-    };
+    let mut revoking = Revoking { tx, ..Revoking::begin(master, "", Reason::Unspecified) };
     for crl in crls {
         if !revoking.relearn(master, &cas, crl).await? {
             return Err(refused!(
@@ -218,22 +243,30 @@ pub async fn relearn(
 }
 
 pub async fn revoke_agents(master: &Master, actor: &str, targets: &[Target]) -> Result<Outcomes> {
-    let outcomes = revoke_agents_once(master, actor, targets).await?;
+    let (mut outcomes, _) = revoke_agents_once(master, actor, targets).await?;
     // A certificate may have been signed between the listing of an agent's certificates and the
     // commit that cut it off. No more can be signed now, so a second round leaves none.
-    revoke_agents_once(master, actor, targets).await?;
+    let (_, outside) = revoke_agents_once(master, actor, targets).await?;
+    // Last, so that no outage there keeps an agent connected.
+    outcomes
+        .extend(revoke_certificates(master, actor, &outside, Reason::PrivilegeWithdrawn).await?);
     Ok(outcomes)
 }
 
-async fn revoke_agents_once(master: &Master, actor: &str, targets: &[Target]) -> Result<Outcomes> {
+async fn revoke_agents_once(
+    master: &Master,
+    actor: &str,
+    targets: &[Target],
+) -> Result<(Outcomes, Vec<Serial>)> {
     loop {
         let mut revoking = Revoking::begin(master, actor, Reason::PrivilegeWithdrawn);
         for target in targets {
             let outcome = revoking.agent(target).await;
             revoking.outcomes.add(target, outcome)?;
         }
+        let outside = std::mem::take(&mut revoking.outside);
         if let Some(outcomes) = revoking.commit(master).await? {
-            return Ok(outcomes);
+            return Ok((outcomes, outside));
         }
     }
 }

@@ -88,17 +88,18 @@ impl Host {
             owner: Owner { agent: self.peer.id.clone(), declaration: "web".parse().unwrap() },
             policy: self.ca.clone(),
             csr: self.csr.clone(),
+            der: Default::default(),
+            web_root: None,
             attempt: Fingerprint(certmine_common::random::bytes()),
             address: ADDRESS,
         };
-        let Answer::Issued(issued, signer) =
+        let Answer::Issued(issued, intermediates) =
             issuance::answer(master, &self.peer, &ask, Timestamp(0)).await.unwrap()
         else {
             panic!("{} got no certificate", self.peer.id);
         };
         self.received = Some(
-            [&[Certificate::from_der(issued.der.to_vec()).unwrap()], signer.intermediates()]
-                .concat(),
+            [&[Certificate::from_der(issued.der.to_vec()).unwrap()], &intermediates[..]].concat(),
         );
     }
 

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use certmine_common::name::Handle;
 use certmine_common::serial::Serial;
-use certmine_common::text::count;
+use certmine_common::text::{count, texts};
 use certmine_common::time::{Span, Timestamp};
 use certmine_proto::{Attention, Status};
 
@@ -16,6 +17,7 @@ use crate::error::Result;
 use crate::groups::Group;
 use crate::hub::Hub;
 use crate::issuance::inventory::{Issued, Unowned};
+use crate::issuance::job::Job;
 use crate::issuance::requests::{self, Request};
 use crate::rotation::driver;
 use crate::rotation::phases::{Rotation, Step};
@@ -28,6 +30,7 @@ enum Kind {
     CertificateRevoked,
     CaExpiring,
     DeploymentFailed,
+    OrderFailing,
     GroupHalted,
     MineDiffers,
     PolicyWithoutCa,
@@ -71,7 +74,7 @@ pub async fn status(master: &Master, hub: &Hub) -> Result<Status> {
     review.hosts(&hosts).await?;
     review.backups(&hosts).await?;
     review.unowned_certificates().await?;
-    review.requests().await?;
+    review.requests(&hosts).await?;
     review.cas().await?;
     review.groups().await?;
     review.found.sort();
@@ -204,9 +207,27 @@ impl Review<'_> {
         Ok(())
     }
 
-    async fn requests(&mut self) -> Result<()> {
-        for Request { id, ask, state, .. } in self.master.db.list("").await? {
-            if state == requests::State::Pending {
+    async fn requests(&mut self, hosts: &Hosts) -> Result<()> {
+        for Job { id, ca, ask, trouble, is_over, .. } in self.master.db.list("").await? {
+            if let Some(trouble) = trouble {
+                let fails = if is_over { "cannot clean up" } else { "is held up" };
+                let message = format!("the order {id} at the CA {ca} {fails}: {trouble}");
+                self.note(Kind::OrderFailing, ask.owner.agent, message);
+            }
+        }
+        for Request { id, ask, state, ca, reason, .. } in self.master.db.list("").await? {
+            // A host that has heard of the failure reports it itself.
+            let host = hosts.get(&ask.owner.agent);
+            let declared = host.and_then(|host| host.certificate(&ask.owner.declaration));
+            if let (requests::State::Failed, Some(_), Some(reason)) = (state, &ca, reason)
+                && let Some(declared) = declared.filter(|it| !it.absent && it.error.is_empty())
+            {
+                self.note(
+                    Kind::OrderFailing,
+                    ask.owner.agent,
+                    format!("{}: {reason}", declared.name),
+                );
+            } else if state == requests::State::Pending && ca.is_none() {
                 self.status.pending_requests += 1;
                 let names = certmine_common::text::list(&ask.csr.names);
                 self.note(
@@ -236,9 +257,9 @@ impl Review<'_> {
                 );
             }
         }
-        for (name, policy) in
-            config.policies.iter().filter(|(_, policy)| !cas.contains_key(policy.ca.as_str()))
-        {
+        let exists =
+            |ca: &_| config.outside.contains_key(ca) || cas.contains_key(Handle::as_str(ca));
+        for (name, policy) in config.policies.iter().filter(|(_, policy)| !exists(&policy.ca)) {
             self.note(
                 Kind::PolicyWithoutCa,
                 name,
@@ -259,7 +280,7 @@ impl Review<'_> {
             };
             self.note(Kind::Rotation, ca, message);
         }
-        self.status.cas = cas.into_keys().collect();
+        self.status.cas = cas.into_keys().chain(texts(config.outside.keys())).collect();
         Ok(())
     }
 

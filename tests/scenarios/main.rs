@@ -13,6 +13,7 @@
 #![cfg(test)]
 
 mod access;
+mod acme;
 mod approval;
 mod audit;
 mod backup;

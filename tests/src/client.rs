@@ -120,6 +120,7 @@ impl Client {
 
     pub fn sign_request(policy: &str, csr: Vec<u8>) -> SignRequest {
         SignRequest {
+            web_root: None,
             declaration: "web".into(),
             policy: policy.into(),
             csr: csr.into(),

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use certmine_common::program::{self, Exit, LogOptions, print, print_json};
 use certmine_common::text::count;
+use certmine_common::time::Span;
 use clap::{Parser, Subcommand};
 use serde_json::json;
 
@@ -29,7 +30,7 @@ Examples:
   certmine-agent apply --dry-run
   certmine-agent run
 
-Exit codes: 0 done, 1 failed, 2 wrong usage, 3 waiting for an operator or for a turn"
+Exit codes: 0 done, 1 failed, 2 wrong usage, 3 waiting for an operator, a CA or a turn"
 )]
 pub struct Cli {
     /// The configuration. The *.toml files in the .d directory beside it are read too
@@ -69,6 +70,9 @@ Examples:
         /// Only say what would change
         #[arg(long)]
         dry_run: bool,
+        /// How long to wait for an order at an outside CA
+        #[arg(long, value_name = "DURATION", default_value = "3m")]
+        timeout: Span,
     },
     /// Show what is in place, without asking the master
     #[command(
@@ -98,7 +102,9 @@ fn execute(Cli { config, json, command }: Cli) -> Result<Exit> {
         match command {
             Command::Join(arguments) => join::join(arguments, &config, json).await,
             Command::Run(log) => run(&config, &log, json).await,
-            Command::Apply { dry_run } => pass::apply(&load(&config)?, dry_run, json).await,
+            Command::Apply { dry_run, timeout } => {
+                pass::apply(&load(&config)?, dry_run, timeout, json).await
+            }
             Command::Status => pass::status(&load(&config)?, json).await,
             Command::ImportSalt { file } => salt::import(&file, json),
             Command::Check => check(&config, json),

@@ -3,33 +3,34 @@
 use anyhow::Result;
 use certmine_common::program::{Exit, note, print, print_json};
 use certmine_common::text::list;
-use certmine_common::time::Timestamp;
+use certmine_common::time::{Span, Timestamp};
 use certmine_proto::Report;
 use serde_json::json;
+use tokio::time::{Instant, timeout_at};
 
 use crate::config::Config;
 use crate::disk::HostDisk;
 use crate::link::Link;
 use crate::reconcile::{self, Options, Outcome, Summary};
 
-pub(super) async fn apply(config: &Config, is_dry: bool, json: bool) -> Result<Exit> {
-    let disk = HostDisk::default();
+/// It waits up to `patience` for orders that are under way at outside CAs.
+pub(super) async fn apply(
+    config: &Config,
+    is_dry: bool,
+    patience: Span,
+    json: bool,
+) -> Result<Exit> {
+    let (disk, deadline) = (HostDisk::default(), Instant::now() + patience.duration());
     let mut link = Link::from(reconcile::prepare_dial(config, &disk)?.open().await);
-    let (summary, report) =
-        match reconcile::run(config, &disk, &mut link, Options { is_dry, is_eager: true }).await {
-            Ok((summary, report)) => {
-                (Ok(summary), Report { error: link.skew_error().unwrap_or_default(), ..report })
-            }
-            Err(error) => {
-                let report = reconcile::failed_report(config, &disk, &error);
-                (Err(error), report)
-            }
-        };
-    if let (Some(session), false) = (&mut link.session, is_dry) {
-        let result = session.report_and_wait(report).await;
-        link.check(result);
+    let mut summary = pass(config, &disk, &mut link, Options { is_dry, is_eager: true }).await?;
+    while !is_dry
+        && link.session.is_some()
+        && summary.declarations.iter().any(|outcome| outcome.is_ordering)
+        && Instant::now() < deadline
+        && timeout_at(deadline, link.await_retry()).await.is_ok()
+    {
+        summary = pass(config, &disk, &mut link, Options::default()).await?.after(summary);
     }
-    let mut summary = summary?;
     summary.note(&link);
 
     if json {
@@ -42,6 +43,29 @@ pub(super) async fn apply(config: &Config, is_dry: bool, json: bool) -> Result<E
         summary.error.iter().for_each(|error| note(format!("error: {error}")));
     }
     Ok(exit(&summary))
+}
+
+/// One pass, and its report.
+async fn pass(
+    config: &Config,
+    disk: &HostDisk,
+    link: &mut Link,
+    options: Options,
+) -> Result<Summary> {
+    let (summary, report) = match reconcile::run(config, disk, link, options).await {
+        Ok((summary, report)) => {
+            (Ok(summary), Report { error: link.skew_error().unwrap_or_default(), ..report })
+        }
+        Err(error) => {
+            let report = reconcile::failed_report(config, disk, &error);
+            (Err(error), report)
+        }
+    };
+    if let (Some(session), false) = (&mut link.session, options.is_dry) {
+        let result = session.report_and_wait(report).await;
+        link.check(result);
+    }
+    summary
 }
 
 fn exit(summary: &Summary) -> Exit {

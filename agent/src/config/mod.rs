@@ -102,6 +102,8 @@ pub(crate) struct Certified {
     pub(crate) name: Handle,
     pub(crate) template: Template,
     pub(crate) reuse_key: bool,
+    /// Where it answers ACME challenges.
+    pub(crate) web_root: Option<PathBuf>,
     pub(crate) has_placeholder: bool,
     /// The leaf must chain to one of these.
     pub(crate) anchors: Vec<Source>,

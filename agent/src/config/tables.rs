@@ -101,6 +101,7 @@ table!(CertTable {
     subject: Option<String>,
     key_type: Option<KeyType>,
     reuse_key: bool,
+    web_root: Option<AbsolutePath>,
     subordinate_ca: bool,
     key_file: Option<FilePath>,
     cert_file: Option<FilePath>,
@@ -207,9 +208,10 @@ fn cert(name: &Handle, mut table: CertTable, facts: &mut Facts) -> Result<Declar
             is_ca: table.subordinate_ca,
         };
         template.fill(facts)?;
+        let web_root = table.web_root.map(|path| path.0);
         let (name, reuse_key, has_placeholder) = (name.clone(), table.reuse_key, table.placeholder);
         declaration.certificate =
-            Some(Certified { name, template, reuse_key, has_placeholder, anchors });
+            Some(Certified { name, template, reuse_key, web_root, has_placeholder, anchors });
     }
     Ok(declaration)
 }

@@ -72,6 +72,14 @@ impl Link {
         }
     }
 
+    /// Returns when what has waited is worth another try, or the master is lost.
+    pub(crate) async fn await_retry(&mut self) {
+        if let Some(session) = &mut self.session {
+            let result = session.await_retry().await;
+            self.check(result);
+        }
+    }
+
     /// Compares the clocks again.
     pub(crate) async fn refresh(&mut self) {
         if let Some(session) = &mut self.session {

@@ -89,6 +89,13 @@ impl Session {
         Ok(())
     }
 
+    pub(super) async fn await_retry(&mut self) -> Result<(), Status> {
+        while !self.should_retry {
+            self.receive().await?;
+        }
+        Ok(())
+    }
+
     /// Notes that a pass acts on all that has come. True if what was waiting deserves a retry.
     pub(crate) fn take_news(&mut self) -> bool {
         self.has_news = false;

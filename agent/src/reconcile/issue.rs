@@ -2,12 +2,13 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use certmine_common::certificate::Certificate;
+use certmine_common::csr::MAX_NAMES;
 use certmine_common::key::{Algorithm, KeyType, PrivateKey};
 use certmine_common::random;
-use certmine_common::text::{list, printable};
+use certmine_common::text::{list, printable, texts};
 use certmine_common::time::{Span, Timestamp};
 use certmine_proto::sign_reply::Outcome as Reply;
-use certmine_proto::{Issued, SignReply, SignRequest};
+use certmine_proto::{Issued, Ordered, SignReply, SignRequest, WebRoot};
 use futures_util::{StreamExt, stream};
 use tonic::Status;
 
@@ -17,6 +18,9 @@ use crate::config::{Certified, Facts, Wanted};
 use crate::link::{MAX_TEXT, explain};
 use crate::schedule::Retry;
 use crate::state::{Answer, Credential, Reason, Record, Request};
+
+/// Each with the index of its item.
+type Requests = Vec<(usize, SignRequest)>;
 
 const CALLS_AT_ONCE: usize = 16;
 const FIRST_PAUSE: Span = Span(1);
@@ -44,25 +48,51 @@ impl Pass<'_> {
                     Err(error) => item.outcome.fail(error),
                 }
             }
-            let Some(session) = self.link.session.as_ref().filter(|_| !requests.is_empty()) else {
+            if requests.is_empty() {
                 break;
-            };
-            let (indexes, calls): (Vec<_>, Vec<_>) =
-                requests.into_iter().map(|(index, request)| (index, session.sign(request))).unzip();
-            let replies: Vec<_> = stream::iter(calls).buffered(CALLS_AT_ONCE).collect().await;
-            for (index, reply) in indexes.into_iter().zip(replies) {
-                let item = &mut items[index];
-                if take_reply(&mut item.record, reply) {
-                    (item.outcome.issued, item.outcome.needs) = (true, None);
-                }
-                if let Err(error) = item.save(self.state) {
-                    item.outcome.fail(error);
-                }
             }
+            let confirmations = self.submit(items, requests).await;
+            self.submit(items, confirmations).await;
             self.catch_up(items).await?;
         }
-        items.iter_mut().for_each(|item| self.note_next_request(item));
+        for item in items.iter_mut().filter(|item| item.is_usable()) {
+            self.tend_web_root(item);
+            self.note_next_request(item);
+        }
         Ok(())
+    }
+
+    /// Returns the requests to send again, to say that their challenges are now in place.
+    async fn submit(&mut self, items: &mut [Item<'_>], requests: Requests) -> Requests {
+        let Some(session) = &self.link.session else { return Vec::new() };
+        let calls: Vec<_> = requests.iter().map(|(_, it)| session.sign(it.clone())).collect();
+        let replies: Vec<_> = stream::iter(calls).buffered(CALLS_AT_ONCE).collect().await;
+        let (mut again, mut has_order_ended) = (Vec::new(), false);
+        for ((index, request), reply) in requests.into_iter().zip(replies) {
+            let item = &mut items[index];
+            let was_ordered = matches!(item.record.answer(), Some(Answer::Ordered { .. }));
+            if take_reply(&mut item.record, reply) {
+                (item.outcome.issued, item.outcome.needs) = (true, None);
+                has_order_ended |= was_ordered;
+            }
+            if let Err(error) = item.save(self.state) {
+                item.outcome.fail(error);
+            }
+            let challenges = texts(self.tend_web_root(item));
+            if !challenges.is_empty()
+                && request.web_root.as_ref().is_some_and(|said| said.challenges != challenges)
+            {
+                again.push((
+                    index,
+                    SignRequest { web_root: Some(WebRoot { challenges }), ..request },
+                ));
+            }
+        }
+        // An outside CA's root is published with the certificate, and may still be on its way.
+        if has_order_ended {
+            self.link.refresh().await;
+        }
+        again
     }
 
     /// The request to send now, if any. It is on disk by then.
@@ -96,10 +126,10 @@ impl Pass<'_> {
         };
         let is_due = match &request.answer {
             None => true,
-            Some(Answer::Pending(_)) => should_retry,
+            Some(Answer::Pending(_) | Answer::Ordered { .. }) => should_retry,
             Some(Answer::Refused { retry, .. }) => should_retry || retry.is_due(Timestamp::now()),
         };
-        let request = is_due.then(|| SignRequest {
+        let mut request = is_due.then(|| SignRequest {
             declaration: certified.name.to_string(),
             policy: request.wanted.policy.to_string(),
             csr: request.csr.clone().into(),
@@ -107,7 +137,11 @@ impl Pass<'_> {
             must_outlast: held
                 .filter(|_| reason == Reason::Due)
                 .map_or(0, |held| held.leaf.not_after.0),
+            web_root: None,
         });
+        if let Some(request) = request.as_mut().filter(|_| certified.web_root.is_some()) {
+            request.web_root = Some(WebRoot { challenges: texts(self.tend_web_root(item)) });
+        }
         item.save(self.state)?;
         Ok(request)
     }
@@ -118,10 +152,14 @@ impl Pass<'_> {
         }
         // Without a session, it is the reconnection that wakes the daemon.
         let is_online = self.link.session.is_some();
-        match (record.request.as_ref().and_then(|request| request.answer.as_ref()), &record.credential) {
+        match (record.answer(), &record.credential) {
             (Some(Answer::Pending(id)), _) => outcome.wait(format!(
                 "request {id} is pending approval; on the master, run `certmine request approve {id}`"
             )),
+            (Some(Answer::Ordered { waiting, is_held_up, .. }), _) => {
+                outcome.wait(waiting.clone());
+                outcome.is_ordering = !is_held_up && outcome.error.is_none();
+            }
             (Some(Answer::Refused { error, retry }), _) => {
                 outcome.fail(error);
                 is_online.then(|| outcome.wake_by(retry.at));
@@ -173,6 +211,13 @@ fn take_reply(record: &mut Record, reply: Result<SignReply, Status>) -> bool {
             request.answer = Some(Answer::Pending(printable(&id, MAX_TEXT)));
             return false;
         }
+        Ok(Some(Reply::Ordered(order))) => match read_order(order) {
+            Ok(answer) => {
+                request.answer = Some(answer);
+                return false;
+            }
+            Err(error) => format!("the master's answer cannot be used: {error:#}"),
+        },
         Ok(Some(Reply::Refused(why))) => {
             format!("the request was refused: {}", printable(&why, MAX_TEXT))
         }
@@ -186,6 +231,15 @@ fn take_reply(record: &mut Record, reply: Result<SignReply, Status>) -> bool {
     let retry = Retry::after(last, FIRST_PAUSE, Timestamp::now());
     request.answer = Some(Answer::Refused { error, retry });
     false
+}
+
+fn read_order(Ordered { request, ca, waiting, held_up, challenges }: Ordered) -> Result<Answer> {
+    ensure!(challenges.len() <= MAX_NAMES, "it has more challenges than a certificate has names");
+    Ok(Answer::Ordered {
+        waiting: printable(&format!("request {request} is with the CA {ca}: {waiting}"), MAX_TEXT),
+        is_held_up: held_up,
+        challenges: challenges.iter().map(|text| text.parse()).collect::<Result<_, _>>()?,
+    })
 }
 
 pub(super) fn accept(wanted: &Wanted, key: &PrivateKey, issued: Issued) -> Result<Credential> {

@@ -19,6 +19,7 @@ mod sources;
 mod stores;
 mod target;
 mod turns;
+mod web_root;
 
 use std::collections::HashSet;
 use std::path::PathBuf;

@@ -36,6 +36,24 @@ impl Summary {
         summary
     }
 
+    /// Adds what an earlier pass over the same declarations has done.
+    pub(crate) fn after(mut self, earlier: Self) -> Self {
+        self.changed |= earlier.changed;
+        for (now, mut then) in self.declarations.iter_mut().zip(earlier.declarations) {
+            then.files.retain(|file| !now.files.contains(file));
+            now.files.extend(then.files);
+            now.backups.extend(then.backups);
+            now.published = now.published.take().or(then.published);
+            now.not_adopted = now.not_adopted.take().or(then.not_adopted);
+            now.changed |= then.changed;
+            now.issued |= then.issued;
+            now.adopted |= then.adopted;
+            now.made_key |= then.made_key;
+            now.reloaded |= then.reloaded;
+        }
+        self
+    }
+
     pub(crate) fn note(&mut self, link: &Link) {
         match &link.trouble {
             Some(Trouble::Waiting(why)) => self.waiting = Some(why.clone()),
@@ -82,6 +100,9 @@ pub(crate) struct Outcome {
     pub(crate) error: Option<String>,
     #[serde(serialize_with = "rfc3339")]
     pub(crate) retry_at: Option<Timestamp>,
+    /// It waits for an order that is going well.
+    #[serde(skip)]
+    pub(crate) is_ordering: bool,
     /// When it next needs a pass.
     #[serde(skip)]
     pub(crate) wake_at: Option<Timestamp>,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use certmine_common::certificate::Certificate;
+use certmine_common::challenge::Challenge;
 use certmine_common::der;
 use certmine_common::files::{Access, Found};
 use certmine_common::fingerprint::Fingerprint;
@@ -27,6 +28,8 @@ pub(crate) struct Record {
     /// The latest that was issued, in place or not.
     pub(crate) credential: Option<Credential>,
     pub(crate) request: Option<Request>,
+    /// What it has written into a web root.
+    pub(crate) challenges: BTreeSet<PathBuf>,
     /// Of a `[keypair.NAME]`.
     pub(crate) key: Option<PrivateKey>,
     /// Stands for what the master last held of a `[publish.NAME]`.
@@ -58,6 +61,11 @@ impl Record {
             true => state.remove(&path_of(name)),
             false => state.save(&path_of(name), self),
         }
+    }
+
+    /// What the master last said to its open request.
+    pub(crate) fn answer(&self) -> Option<&Answer> {
+        self.request.as_ref()?.answer.as_ref()
     }
 
     /// Notes that the service has taken `snapshot`.
@@ -136,6 +144,12 @@ pub(crate) enum Reason {
 pub(crate) enum Answer {
     /// The ID that an operator approves.
     Pending(String),
+    /// It waits for an outside CA.
+    Ordered {
+        waiting: String,
+        is_held_up: bool,
+        challenges: Vec<Challenge>,
+    },
     Refused {
         error: String,
         retry: Retry,

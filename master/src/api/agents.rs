@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use certmine_common::certificate::Certificate;
 use certmine_common::csr;
 use certmine_common::fingerprint::Fingerprint;
 use certmine_common::mine::MineName;
 use certmine_common::name::Handle;
+use certmine_common::text::texts;
 use certmine_common::time::{Span, Timestamp};
 use certmine_proto::agents_server::Agents;
 use certmine_proto::enrolment_server::Enrolment;
@@ -19,7 +21,7 @@ use tokio::time::{Instant, timeout_at};
 use tonic::{Request, Streaming};
 
 use super::access::Called;
-use super::{Api, Reply, Stream, parse, reply, stream};
+use super::{Api, Reply, Stream, parse, parse_all, reply, stream};
 use crate::agents::enrol::{self, Answer};
 use crate::agents::{Peer, State};
 use crate::error::Error;
@@ -80,7 +82,10 @@ impl Agents for Api {
 
     async fn sign(&self, request: Request<SignRequest>) -> Reply<SignReply> {
         let (peer, request) = request.by_agent()?;
-        let ask = ask(&peer, &request.declaration, &request.policy, &request.csr, &request.nonce)?;
+        let ask = Ask {
+            web_root: request.web_root.map(|root| parse_all(&root.challenges)).transpose()?,
+            ..ask(&peer, &request.declaration, &request.policy, &request.csr, &request.nonce)?
+        };
         let (started, must_outlast) = (Instant::now(), Timestamp(request.must_outlast));
         let answer = issuance::answer(&self.master, &peer, &ask, must_outlast).await;
         self.metrics.count_sign(&answer, started.elapsed());
@@ -146,13 +151,15 @@ fn ask(
     peer: &Peer,
     declaration: &str,
     policy: &str,
-    csr: &[u8],
+    csr: &Bytes,
     nonce: &[u8],
 ) -> Result<Ask, Error> {
     Ok(Ask {
         owner: Owner { agent: peer.id.clone(), declaration: parse(declaration)? },
         policy: parse(policy)?,
         csr: csr::verify(csr)?,
+        der: csr.clone(),
+        web_root: None,
         attempt: Fingerprint::of_parts([policy.as_bytes(), csr, nonce]),
         address: peer.address,
     })
@@ -161,9 +168,8 @@ fn ask(
 impl From<issuance::Answer> for SignReply {
     fn from(answer: issuance::Answer) -> Self {
         let outcome = match answer {
-            issuance::Answer::Issued(issued, signer) => {
-                let intermediates =
-                    signer.intermediates().iter().map(|above| above.der().to_vec().into());
+            issuance::Answer::Issued(issued, intermediates) => {
+                let intermediates = intermediates.iter().map(|above| above.der().to_vec().into());
                 Outcome::Issued(proto::Issued {
                     chain: [issued.der].into_iter().chain(intermediates).collect(),
                     ca: issued.ca.to_string(),
@@ -172,6 +178,16 @@ impl From<issuance::Answer> for SignReply {
                 })
             }
             issuance::Answer::Pending(id) => Outcome::Pending(id),
+            issuance::Answer::Ordered(ordered) => {
+                let (request, job) = *ordered;
+                Outcome::Ordered(proto::Ordered {
+                    request: request.id,
+                    ca: job.ca.to_string(),
+                    waiting: request.reason.unwrap_or_default(),
+                    held_up: job.trouble.is_some(),
+                    challenges: texts(job.ask.web_root.iter().flat_map(|_| &job.progress.http)),
+                })
+            }
             issuance::Answer::Refused(reason) => Outcome::Refused(reason),
         };
         Self { outcome: Some(outcome) }

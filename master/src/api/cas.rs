@@ -42,6 +42,7 @@ impl Api {
         options: Options,
         is_successor: bool,
     ) -> Result<Vec<u8>> {
+        self.master.config().ensure_local(name)?;
         let (keyring, mut tx) = (&self.master.keyring, self.master.db.begin(actor));
         let draft = if name.is_fleet() {
             return Err(refused!(

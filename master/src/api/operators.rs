@@ -234,7 +234,9 @@ impl Operators for Api {
             states: asked.states.iter().map(|state| choice(state)).collect::<Result<_>>()?,
             renewable: asked.renewable,
         };
-        if let Some(ca) = &filter.ca {
+        if let Some(ca) = &filter.ca
+            && !self.master.config().outside.contains_key(ca)
+        {
             Ca::get(&mut self.master.db.begin(""), ca).await?;
         }
         stream(Search::new(&self.master.db, filter).await?, |mut search| async move {
@@ -307,13 +309,18 @@ impl Operators for Api {
         for ca in self.master.db.list("").await? {
             cas.push(self.ca_view(ca).await?);
         }
+        for (name, ca) in &self.master.config().outside {
+            cas.push(self.outside_view(name, ca).await?);
+        }
         reply(proto::CaList { cas })
     }
 
     async fn get_ca(&self, request: Request<Named>) -> Reply<proto::Ca> {
-        let ca =
-            Ca::get(&mut self.master.db.begin(""), &parse(&request.into_inner().name)?).await?;
-        reply(self.ca_view(ca).await?)
+        let name: Handle = parse(&request.into_inner().name)?;
+        reply(match self.master.config().outside.get(&name) {
+            Some(ca) => self.outside_view(&name, ca).await?,
+            None => self.ca_view(Ca::get(&mut self.master.db.begin(""), &name).await?).await?,
+        })
     }
 
     async fn create_ca(&self, request: Request<proto::NewCa>) -> Reply<proto::Ca> {

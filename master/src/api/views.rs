@@ -6,7 +6,7 @@ use certmine_common::certificate::{self, Certificate};
 use certmine_common::key::PublicKey;
 use certmine_common::name::Handle;
 use certmine_common::serial::Serial;
-use certmine_common::text::texts;
+use certmine_common::text::{printable, texts};
 use certmine_common::time::Timestamp;
 use certmine_proto as proto;
 
@@ -19,9 +19,12 @@ use crate::error::Result;
 use crate::events::Event;
 use crate::groups::Group;
 use crate::issuance::inventory::{Issued, State};
+use crate::issuance::job::Job;
 use crate::issuance::requests::{Approved, Request};
 use crate::mine::Entry;
 use crate::operators::{Operator, Waiting};
+use crate::outside::anchors::Chain;
+use crate::outside::ca;
 use crate::policy::Labels;
 use crate::rotation::driver::Standing;
 use crate::rotation::phases::{Rotation, Step};
@@ -61,7 +64,8 @@ impl Api {
     }
 
     pub(super) async fn request_view(&self, request: Request) -> Result<proto::Request> {
-        let Request { id, ask, created, state, reason, serial } = request;
+        let Request { id, ask, created, state, ca, reason, serial } = request;
+        let job = self.master.db.get::<Job>(&id).await?;
         let approval =
             self.master.db.get::<Approved>(Approved::key(&ask.owner.agent, ask.scope())).await?;
         Ok(proto::Request {
@@ -76,6 +80,8 @@ impl Api {
             address: ask.address.to_string(),
             created: created.to_string(),
             reason,
+            ca: ca.map(|ca| ca.to_string()),
+            order: job.and_then(|job| job.progress.handle).map(|url| printable(&url, 500)),
             covers_renewals: approval.is_some() && serial.is_some(),
             serial: serial.map(|serial| serial.to_string()),
         })
@@ -87,12 +93,7 @@ impl Api {
     ) -> Result<proto::CertificateDetails> {
         let (master, leaf) = (&self.master, Certificate::from_der(issued.der.to_vec())?);
         let mut tx = master.db.begin("");
-        let ca = Ca::get(&mut tx, &issued.ca).await?;
-        let signers = master.keyring.published(&mut tx, &ca).await?;
-        let chain = signers
-            .iter()
-            .filter(|signer| signer.id == issued.issuer)
-            .flat_map(|signer| signer.intermediates());
+        let chain = issued.intermediates(&mut tx, &master.keyring).await?.unwrap_or_default();
         let host = match &issued.owner {
             Some(owner) => Host::get(&master.db, &owner.agent).await?,
             None => None,
@@ -104,17 +105,19 @@ impl Api {
             key_type: key_type(&leaf.public_key)?,
             fingerprint: leaf.fingerprint().to_string(),
             not_before: leaf.not_before.to_string(),
-            pem: [&leaf].into_iter().chain(chain).map(Certificate::to_pem).collect(),
+            pem: [&leaf].into_iter().chain(&chain).map(Certificate::to_pem).collect(),
             certificate: Some(certificate((issued, state))),
         })
     }
 
     pub(super) async fn ca_view(&self, ca: Ca) -> Result<proto::Ca> {
-        let (master, config) = (&self.master, self.master.config());
+        let master = &self.master;
         let signer = master.keyring.signer(&mut master.db.begin(""), &ca.active).await?;
         let (certificate, limits) = (signer.certificate(), &signer.limits[0]);
         Ok(proto::Ca {
             name: ca.name.to_string(),
+            r#type: "local".into(),
+            url: None,
             parent: ca.parent.map(|parent| parent.to_string()),
             subject: certificate.describe(),
             key_type: key_type(&certificate.public_key)?,
@@ -133,14 +136,33 @@ impl Api {
                 .get::<Rotation>(&ca.name)
                 .await?
                 .map(|rotation| rotation.phase.to_string()),
-            policies: texts(
-                config
-                    .policies
-                    .iter()
-                    .filter(|(_, policy)| policy.ca == ca.name)
-                    .map(|(name, _)| name),
-            ),
+            policies: self.policies_of(&ca.name),
         })
+    }
+
+    /// It shows the latest of the issuers that the CA has sent, and none before the first order.
+    pub(super) async fn outside_view(&self, name: &Handle, ca: &ca::Config) -> Result<proto::Ca> {
+        let terms = ca.terms();
+        let mut view = proto::Ca {
+            name: name.to_string(),
+            r#type: terms.kind.into(),
+            url: Some(terms.url.into()),
+            policies: self.policies_of(name),
+            ..Default::default()
+        };
+        let chains = Chain::all(&self.master.db, name).await?;
+        if let Some(issuer) = chains.iter().map(Chain::issuer).max_by_key(|it| it.not_before) {
+            view.subject = issuer.describe();
+            view.key_type = key_type(&issuer.public_key).unwrap_or_default();
+            view.fingerprint = issuer.fingerprint().to_string();
+            (view.not_after, view.pem) = (issuer.not_after.to_string(), issuer.to_pem());
+        }
+        Ok(view)
+    }
+
+    fn policies_of(&self, ca: &Handle) -> Vec<String> {
+        let config = self.master.config();
+        texts(config.policies.iter().filter(|(_, policy)| policy.ca == *ca).map(|(name, _)| name))
     }
 
     /// An agent that is away cannot act, and that is the first thing to know.

@@ -137,6 +137,10 @@ pub async fn create(
     name: &Handle,
     origin: &Origin,
 ) -> Result<Ca> {
+    config.ensure_local(name)?;
+    if let Origin::Made { parent: Some(parent), .. } = origin {
+        config.ensure_local(parent)?;
+    }
     ensure_new(tx, name).await?;
     let (kind, (active, parent)) = match origin {
         Origin::Made { parent: Some(parent), .. } if parent.is_fleet() => {

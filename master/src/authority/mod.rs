@@ -4,7 +4,6 @@ pub mod create;
 pub mod import;
 pub mod limits;
 pub mod publish;
-pub mod seal;
 pub mod sign;
 
 use std::collections::HashMap;
@@ -21,10 +20,10 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use self::limits::Limits;
-use self::seal::SealingKey;
 pub use self::sign::IssuerId;
 use self::sign::{Blueprint, KeyId, Signer};
 use crate::error::{Error, Result};
+use crate::seal::SealingKey;
 use crate::store::{Record, Txn};
 
 /// Small, because every signature is committed on the condition that this has not changed.
@@ -97,7 +96,7 @@ impl Record for Issuer {
 }
 
 pub struct Keyring {
-    seal: SealingKey,
+    pub seal: SealingKey,
     signers: RwLock<HashMap<IssuerId, Arc<Signer>>>,
     slow_signatures: Semaphore,
 }

@@ -38,7 +38,7 @@ impl Reason {
         known.find(|reason| reason.code() as u8 == code).unwrap_or_default()
     }
 
-    fn code(self) -> rcgen::RevocationReason {
+    pub fn code(self) -> rcgen::RevocationReason {
         match self {
             Self::Unspecified => rcgen::RevocationReason::Unspecified,
             Self::KeyCompromise => rcgen::RevocationReason::KeyCompromise,

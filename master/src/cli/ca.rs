@@ -59,10 +59,11 @@ impl Command {
                 console.list(
                     &cas,
                     "CAs",
-                    ["NAME", "PARENT", "KEY", "EXPIRES", "ROTATION", "SUBJECT"],
+                    ["NAME", "TYPE", "PARENT", "KEY", "EXPIRES", "ROTATION", "SUBJECT"],
                     |ca| {
                         [
                             ca.name.clone(),
+                            ca.r#type.clone(),
                             or_dash(&ca.parent),
                             ca.key_type.clone(),
                             relative(&ca.not_after),
@@ -114,10 +115,12 @@ fn describe(ca: &Ca) -> String {
     let ca = ca.clone();
     fields([
         ("name", ca.name),
+        ("type", ca.r#type),
+        ("url", ca.url.unwrap_or_default()),
         ("parent", ca.parent.unwrap_or_default()),
         ("subject", ca.subject),
         ("key", ca.key_type),
-        ("expires", both(&ca.not_after)),
+        ("expires", if ca.not_after.is_empty() { ca.not_after } else { both(&ca.not_after) }),
         ("fingerprint", ca.fingerprint),
         ("rotation", ca.rotation.unwrap_or_default()),
         ("permits", list(ca.permitted)),

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use certmine_common::program::Exit;
-use certmine_common::text::list;
+use certmine_common::text::{list, printable};
 use certmine_proto::{Decision, Empty, Request};
 
 use super::console::{Console, named};
@@ -17,7 +17,7 @@ Examples:
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    /// List the requests that needed an operator, the pending ones first
+    /// List the requests that needed an operator or an outside CA, the pending ones first
     List,
     /// Show a request
     Show { id: String },
@@ -32,7 +32,7 @@ pub(super) enum Command {
         #[arg(long, default_value = "", hide_default_value = true)]
         reason: String,
     },
-    /// Take back an approval, so that the next renewal waits, or a denial
+    /// Take back an approval, so that the next renewal waits, or a denial or a failed order
     Withdraw {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
@@ -44,7 +44,7 @@ pub(super) enum Command {
 pub(super) struct Targets {
     #[arg(value_name = "ID")]
     ids: Vec<String>,
-    /// Every pending request
+    /// Every request that waits for an operator
     #[arg(long)]
     all: bool,
 }
@@ -88,7 +88,7 @@ impl Targets {
             return Ok(self.ids);
         }
         let mut pending = console.master.list_requests(Empty {}).await?.into_inner().requests;
-        pending.retain(|request| request.state == "pending");
+        pending.retain(|request| request.state == "pending" && request.ca.is_none());
         console.confirm(verb, "request", pending.iter().map(|request| row(request).join("  ")))?;
         Ok(pending.into_iter().map(|request| request.id).collect())
     }
@@ -96,6 +96,10 @@ impl Targets {
 
 fn row(request: &Request) -> [String; 7] {
     let Request { id, agent, policy, state, created, names, subject, .. } = request.clone();
+    let state = match (&*state, &request.ca, &request.reason) {
+        ("pending", Some(ca), Some(reason)) => format!("at {ca} ({})", printable(reason, 50)),
+        _ => state,
+    };
     [id, agent, policy, state, relative(&created), list(names), subject]
 }
 
@@ -104,6 +108,8 @@ fn describe(request: &Request) -> String {
     fields([
         ("id", request.id),
         ("state", request.state),
+        ("CA", request.ca.unwrap_or_default()),
+        ("order", request.order.unwrap_or_default()),
         ("reason", request.reason.unwrap_or_default()),
         (
             "agent",

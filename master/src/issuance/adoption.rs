@@ -3,6 +3,7 @@
 use certmine_common::certificate::Certificate;
 
 use super::inventory::{Issued, Slot, Unowned};
+use super::job::Watch;
 use super::requests::Ask;
 use super::{Answer, Compromised};
 use crate::agents::Peer;
@@ -12,6 +13,7 @@ use crate::authority::sign::BACKDATING;
 use crate::context::Master;
 use crate::error::{Error, Result, refused};
 use crate::events::Event;
+use crate::outside::anchors::Chain;
 use crate::policy;
 use crate::store::Txn;
 
@@ -53,10 +55,21 @@ async fn record(
         ));
     }
     let permit = policy::permit(&config.policies, &ask.policy, csr, Some(&peer.asker(&agent)))?;
-    let ca = Ca::get(tx, &permit.policy().ca).await?;
-    let signers = master.keyring.published(tx, &ca).await?;
-    let signer = signers.into_iter().find(|signer| certificate.is_signed_by(signer.certificate()));
-    let signer = signer.ok_or_else(|| refused!("the CA {} did not sign it", ca.name))?;
+    let (ca, issued_at) = (&permit.policy().ca, certificate.not_before + BACKDATING);
+    let (new, intermediates, chain) = if config.outside.contains_key(ca) {
+        let mut chains = Chain::all(tx.db, ca).await?.into_iter();
+        let chain = chains.find(|chain| certificate.is_signed_by(chain.issuer()));
+        let chain = chain.ok_or_else(|| refused!("the CA {ca} has never sent its issuer"))?;
+        let new = Issued::under(certificate, ca, chain.id(), permit.name(), issued_at);
+        (new, chain.intermediates.clone(), Some(chain))
+    } else {
+        let local = Ca::get(tx, ca).await?;
+        let mut signers = master.keyring.published(tx, &local).await?.into_iter();
+        let signer = signers.find(|signer| certificate.is_signed_by(signer.certificate()));
+        let signer = signer.ok_or_else(|| refused!("the CA {ca} did not sign it"))?;
+        let new = Issued::new(certificate, &signer, permit.name(), issued_at);
+        (new, signer.intermediates().to_vec(), None)
+    };
     if certificate.not_after < tx.now {
         return Err(refused!("it expired at {}", certificate.not_after));
     }
@@ -71,27 +84,30 @@ async fn record(
         }
         Some(Issued { superseded: true, .. }) => return Err(refused!("it has been replaced")),
         Some(known) if known.owner.as_ref() == Some(&ask.owner) => {
-            return Ok(Answer::Issued(Box::new(known), signer));
+            return Ok(Answer::Issued(Box::new(known), intermediates));
         }
         // From `cert sign`. The host has its key, and renews it from now on.
         Some(known @ Issued { owner: None, .. }) => {
             Issued { policy: permit.name().clone(), ..known }
         }
         Some(_) => return Err(refused!("it is on record for someone else")),
-        None => {
-            Issued::new(certificate, &signer, permit.name(), certificate.not_before + BACKDATING)
-        }
+        None => new,
     };
     // Every revocation rewrites this, so none can pass the record by.
-    tx.get::<CrlState>(&ca.name).await?;
-    let revoked = tx
-        .get::<Revoked>(format!("{}/{serial}", signer.keys[0]))
-        .await?
-        .map(|entry| (entry.at, entry.reason));
+    tx.get::<CrlState>(ca).await?;
+    let revoked = match issued.keys.first() {
+        Some(key) => tx.get::<Revoked>(format!("{key}/{serial}")).await?,
+        None => None,
+    };
+    let revoked = revoked.map(|entry| (entry.at, entry.reason));
     if let (None, Some(Compromised(other))) =
         (revoked, tx.get(certificate.public_key.fingerprint()).await?)
     {
         return Err(refused!("its key was revoked as compromised, with the certificate {other}"));
+    }
+    if let Some(chain) = chain {
+        chain.keep(tx, ca, certificate.not_after).await?;
+        Watch(serial.clone()).schedule(tx, tx.now);
     }
     tx.delete::<Unowned>(serial);
     let slot = tx.get::<Slot>(&ask.owner).await?.unwrap_or_default();
@@ -100,8 +116,8 @@ async fn record(
     tx.put(&ask.owner, &Slot { latest: Some(serial.clone()), answered: None, ..slot });
     issued.save(tx);
     Event::new("cert.adopted", serial)
-        .with("ca", &ca.name)
+        .with("ca", ca)
         .with("names", issued.names.join(", "))
         .log(tx);
-    Ok(Answer::Issued(Box::new(issued), signer))
+    Ok(Answer::Issued(Box::new(issued), intermediates))
 }

@@ -14,10 +14,11 @@ use certmine_proto::{DeclarationReport, Report};
 use serde::{Deserialize, Serialize};
 
 use crate::agents::reports::{self, Host};
-use crate::authority::IssuerId;
 use crate::authority::publish::Reason;
 use crate::authority::sign::{KeyId, Signer, serial_prefix};
+use crate::authority::{Ca, IssuerId, Keyring};
 use crate::error::{Error, Result};
+use crate::outside::anchors::Chain;
 use crate::selection::Selection;
 use crate::store::{Db, Pages, Record, Txn, end_of};
 
@@ -27,8 +28,9 @@ pub struct Issued {
     pub der: Bytes,
     pub serial: Serial,
     pub ca: Handle,
+    /// For an outside CA, the ID of its [`Chain`].
     pub issuer: IssuerId,
-    /// The key that signed it, then each one above.
+    /// The key that signed it, then each one above. An outside CA has none here.
     pub keys: Vec<KeyId>,
     pub policy: Handle,
     pub names: Vec<String>,
@@ -73,7 +75,7 @@ pub struct Slot {
     pub answered: Option<Fingerprint>,
     /// The attempt that was last refused, which is logged only once.
     pub refused: Option<Fingerprint>,
-    /// The request that waits for an operator, or was denied by one.
+    /// The request that waits for an operator or a CA, or has been denied or has failed.
     pub request: Option<String>,
 }
 
@@ -128,12 +130,24 @@ impl Issued {
         policy: &Handle,
         issued_at: Timestamp,
     ) -> Self {
+        let issued = Self::under(certificate, &signer.ca, signer.id.clone(), policy, issued_at);
+        Self { keys: signer.keys.clone(), ..issued }
+    }
+
+    /// One that no key of the master's has signed.
+    pub fn under(
+        certificate: &Certificate,
+        ca: &Handle,
+        issuer: IssuerId,
+        policy: &Handle,
+        issued_at: Timestamp,
+    ) -> Self {
         Self {
             der: certificate.der().to_vec().into(),
             serial: certificate.serial.clone(),
-            ca: signer.ca.clone(),
-            issuer: signer.id.clone(),
-            keys: signer.keys.clone(),
+            ca: ca.clone(),
+            issuer,
+            keys: Vec::new(),
             policy: policy.clone(),
             names: texts(&certificate.names),
             issued_at,
@@ -167,6 +181,26 @@ impl Issued {
                 &Foreign(self.serial.clone()),
             );
         }
+    }
+
+    pub fn is_outside(&self) -> bool {
+        self.keys.is_empty()
+    }
+
+    /// What stands between it and its root, unless that has been retired.
+    pub async fn intermediates(
+        &self,
+        tx: &mut Txn<'_>,
+        keyring: &Keyring,
+    ) -> Result<Option<Vec<Certificate>>> {
+        if self.is_outside() {
+            let chain = tx.get::<Chain>(format!("{}/{}", self.ca, self.issuer)).await?;
+            return Ok(chain.map(|chain| chain.intermediates));
+        }
+        if !Ca::get(tx, &self.ca).await?.issuers().any(|id| *id == self.issuer) {
+            return Ok(None);
+        }
+        Ok(Some(keyring.signer(tx, &self.issuer).await?.intermediates().to_vec()))
     }
 
     fn is_foreign(&self) -> bool {

@@ -3,12 +3,15 @@
 pub mod adoption;
 pub mod approvals;
 pub mod inventory;
+pub mod job;
+pub mod pace;
 pub mod requests;
 pub mod search;
 pub mod trial;
 
 use std::sync::Arc;
 
+use certmine_common::certificate::Certificate;
 use certmine_common::csr::VerifiedCsr;
 use certmine_common::fingerprint::Fingerprint;
 use certmine_common::name::Handle;
@@ -17,21 +20,26 @@ use certmine_common::time::{Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use self::inventory::{Issued, Owner, Slot, Unowned};
-use self::requests::{Approved, Ask, Request};
-use crate::agents::{Agent, Peer};
-use crate::authority::Ca;
+use self::job::Job;
+use self::requests::{Approved, Ask, Request, State};
+use crate::agents::{self, Agent, Peer};
 use crate::authority::sign::{Blueprint, Signer};
 use crate::config::Config;
 use crate::context::Master;
 use crate::error::{Error, Result, refused};
 use crate::events::{Event, Wake};
 use crate::outcome::Outcome;
+use crate::outside::ca;
 use crate::policy::{self, Approval, Asker, Permit};
 use crate::store::{Record, Txn};
 
 pub enum Answer {
-    Issued(Box<Issued>, Arc<Signer>),
+    /// With its intermediates.
+    Issued(Box<Issued>, Vec<Certificate>),
+    /// The ID of a request that waits for an operator.
     Pending(String),
+    /// It waits for an outside CA.
+    Ordered(Box<(Request, Job)>),
     Refused(String),
 }
 
@@ -82,36 +90,63 @@ async fn decide(
         && let Some(serial) = &slot.latest
         && let Some(issued) =
             tx.get::<Issued>(serial).await?.filter(|issued| issued.not_after > tx.now)
-        && Ca::get(tx, &issued.ca).await?.issuers().any(|id| *id == issued.issuer)
+        && let Some(intermediates) = issued.intermediates(tx, &master.keyring).await?
     {
-        let signer = master.keyring.signer(tx, &issued.issuer).await?;
-        return Ok(Answer::Issued(Box::new(issued), signer));
+        return Ok(Answer::Issued(Box::new(issued), intermediates));
     }
 
-    let Judged { permit, signer, approval, must_wait } =
+    let Judged { permit, route, approval, must_wait } =
         judge(tx, master, &config, &agent, ask, must_outlast).await?;
-    if must_wait {
-        let request = Request::queue(tx, ask, slot).await?;
-        return Ok(match request.reason {
-            Some(reason) => {
-                Answer::Refused(format!("an operator denied the request {}: {reason}", request.id))
-            }
-            None => Answer::Pending(request.id),
-        });
+    if (must_wait || matches!(route, Route::Outside(..)))
+        && let Some(Request { id, state: State::Denied, reason: Some(reason), .. }) =
+            Request::open(tx, ask, slot).await?
+    {
+        return Ok(Answer::Refused(format!("an operator denied the request {id}: {reason}")));
     }
-    let issued = issue(tx, master, &config, &signer, &permit, permit.policy().lifetime).await?;
-    Request::drop_open(tx, slot);
-    Ok(Answer::Issued(Box::new(deliver(tx, Issued { approval, ..issued }, ask, slot)), signer))
+    match route {
+        _ if must_wait => Ok(Answer::Pending(Request::queue(tx, ask, slot).await?.id)),
+        Route::Local(signer) => {
+            let issued =
+                issue(tx, master, &config, &signer, &permit, permit.policy().lifetime).await?;
+            Request::drop_open(tx, slot);
+            let issued = deliver(tx, Issued { approval, ..issued }, ask, slot);
+            Ok(Answer::Issued(Box::new(issued), signer.intermediates().to_vec()))
+        }
+        // Boxed, so that local signing does not carry room for it.
+        Route::Outside(name, ca) => Box::pin(order(tx, (name, ca), ask, slot)).await,
+    }
+}
+
+async fn order(
+    tx: &mut Txn<'_>,
+    ca: (&Handle, &ca::Config),
+    ask: &Ask,
+    slot: &mut Slot,
+) -> Result<Answer> {
+    let (request, mut job) = match Job::find(tx, ca.0, ask, slot).await? {
+        Some(found) => found,
+        None => Job::start(tx, ca, Request::new(ask, tx.now), slot).await?,
+    };
+    job.hear(tx, ask);
+    Ok(Answer::Ordered(Box::new((request, job))))
+}
+
+/// Who makes a certificate.
+pub enum Route<'a> {
+    /// The master, at once.
+    Local(Arc<Signer>),
+    /// An outside CA, by way of a [`Job`].
+    Outside(&'a Handle, &'a ca::Config),
 }
 
 /// A request that its policy grants, and that its CA can sign.
-struct Judged<'a> {
+pub struct Judged<'a> {
     permit: Permit<'a>,
-    signer: Arc<Signer>,
+    pub route: Route<'a>,
     /// The approval that it needs, if it needs one.
     approval: Option<Fingerprint>,
     /// No operator has given that yet.
-    must_wait: bool,
+    pub must_wait: bool,
 }
 
 /// Decides an accepted agent's request, and `policy test`'s. It writes nothing.
@@ -125,19 +160,51 @@ async fn judge<'a>(
 ) -> Result<Judged<'a>> {
     let asker = Asker { id: &agent.id, labels: &agent.labels, address: Some(ask.address) };
     let permit = policy::permit(&config.policies, &ask.policy, &ask.csr, Some(&asker))?;
-    let signer = master.keyring.active(tx, &permit.policy().ca).await?;
-    let (ca, ca_end) = (&signer.ca, signer.end(tx.now, Span(u64::MAX)));
-    if ca_end <= must_outlast {
-        return Err(refused!(
-            "a renewal would gain no time, as the CA {ca} expires at {ca_end}; run `certmine ca rotate {ca}`"
-        ));
-    }
+    let route = if let Some((name, ca)) = config.outside.get_key_value(&permit.policy().ca) {
+        let can_answer_http = config.http_listen.is_some() || ask.web_root.is_some();
+        ca.admits(&ask.csr, can_answer_http)
+            .map_err(|why| refused!("the CA {name} cannot issue this: {why}"))?;
+        ensure_uncompromised(tx, &ask.csr).await?;
+        Route::Outside(name, ca)
+    } else {
+        let signer = master.keyring.active(tx, &permit.policy().ca).await?;
+        let (ca, ca_end) = (&signer.ca, signer.end(tx.now, Span(u64::MAX)));
+        if ca_end <= must_outlast {
+            return Err(refused!(
+                "a renewal would gain no time, as the CA {ca} expires at {ca_end}; run `certmine ca rotate {ca}`"
+            ));
+        }
+        Route::Local(signer)
+    };
     let approval = (permit.policy().approval == Approval::Manual).then(|| ask.scope());
     let must_wait = match approval {
         Some(scope) => tx.get::<Approved>(Approved::key(&agent.id, scope)).await?.is_none(),
         None => false,
     };
-    Ok(Judged { permit, signer, approval, must_wait })
+    Ok(Judged { permit, route, approval, must_wait })
+}
+
+/// For a request that has waited, since its agent and its policy may have changed meanwhile.
+pub async fn judge_again<'a>(
+    tx: &mut Txn<'_>,
+    master: &Master,
+    config: &'a Config,
+    ask: &'a Ask,
+) -> Result<Judged<'a>> {
+    let agent = Agent::get(tx, &ask.owner.agent).await?;
+    if agent.state != agents::State::Accepted {
+        return Err(refused!("the agent {} is {}", agent.id, agent.state));
+    }
+    judge(tx, master, config, &agent, ask, Timestamp::default()).await
+}
+
+async fn ensure_uncompromised(tx: &mut Txn<'_>, csr: &VerifiedCsr) -> Result<()> {
+    match tx.get(csr.public_key.fingerprint()).await? {
+        Some(Compromised(serial)) => Err(refused!(
+            "this key was revoked as compromised, with the certificate {serial}; make a new one"
+        )),
+        None => Ok(()),
+    }
 }
 
 /// Signs someone else's request for an operator, whose command is its own approval.
@@ -151,9 +218,11 @@ pub async fn sign_foreign(
 ) -> Result<Issued> {
     let config = master.config();
     let permit = policy::permit(&config.policies, policy, csr, None)?;
+    let ca = ca.unwrap_or(&permit.policy().ca);
+    config.ensure_local(ca)?;
     loop {
         let mut tx = master.db.begin(actor);
-        let signer = master.keyring.active(&mut tx, ca.unwrap_or(&permit.policy().ca)).await?;
+        let signer = master.keyring.active(&mut tx, ca).await?;
         let issued = issue(
             &mut tx,
             master,
@@ -183,11 +252,7 @@ async fn issue(
     if signer.ca.is_fleet() {
         return Err(refused!("the fleet CA signs only the master and its agents; name another CA"));
     }
-    if let Some(Compromised(serial)) = tx.get(permit.csr().public_key.fingerprint()).await? {
-        return Err(refused!(
-            "this key was revoked as compromised, with the certificate {serial}; make a new one"
-        ));
-    }
+    ensure_uncompromised(tx, permit.csr()).await?;
     let blueprint = Blueprint::leaf(permit, lifetime)?;
     let certificate =
         master.keyring.sign(signer, blueprint, tx.now, config.http_url.as_deref()).await?;
@@ -195,7 +260,7 @@ async fn issue(
 }
 
 /// Records a certificate as the answer to an owner's attempt.
-fn deliver(tx: &mut Txn<'_>, issued: Issued, ask: &Ask, slot: &Slot) -> Issued {
+pub fn deliver(tx: &mut Txn<'_>, issued: Issued, ask: &Ask, slot: &Slot) -> Issued {
     let issued = Issued { owner: Some(ask.owner.clone()), previous: slot.latest.clone(), ..issued };
     tx.put(
         &ask.owner,
@@ -210,7 +275,7 @@ fn deliver(tx: &mut Txn<'_>, issued: Issued, ask: &Ask, slot: &Slot) -> Issued {
     issued
 }
 
-fn record(tx: &mut Txn<'_>, issued: &Issued) {
+pub fn record(tx: &mut Txn<'_>, issued: &Issued) {
     issued.save(tx);
     Event::new("cert.issued", &issued.serial)
         .with("ca", &issued.ca)

@@ -1,13 +1,15 @@
-//! Requests that need an operator, and the approvals that they leave behind.
+//! Requests that wait for an operator or an outside CA, and the approvals that they leave behind.
 
 use std::fmt;
 use std::net::IpAddr;
 
+use bytes::Bytes;
+use certmine_common::challenge::Challenge;
 use certmine_common::csr::VerifiedCsr;
 use certmine_common::fingerprint::Fingerprint;
 use certmine_common::name::{AgentId, Handle};
 use certmine_common::serial::Serial;
-use certmine_common::text::{list, quoted};
+use certmine_common::text::{list, quoted, texts};
 use certmine_common::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +24,10 @@ pub struct Ask {
     pub owner: Owner,
     pub policy: Handle,
     pub csr: VerifiedCsr,
+    /// The CSR as it came, for an outside CA.
+    pub der: Bytes,
+    /// What the host has put in its web root, if it has one.
+    pub web_root: Option<Vec<Challenge>>,
     /// The same for every retry of this request, and for no other.
     pub attempt: Fingerprint,
     pub address: IpAddr,
@@ -30,11 +36,26 @@ pub struct Ask {
 impl Ask {
     /// What an approval covers: the policy, the subject and the set of names.
     pub fn scope(&self) -> Fingerprint {
-        let mut names: Vec<_> = self.csr.names.iter().map(ToString::to_string).collect();
-        names.sort();
         Fingerprint::of_parts(
-            [self.policy.to_string(), self.csr.subject.to_string()].into_iter().chain(names),
+            [self.policy.to_string(), self.csr.subject.to_string()]
+                .into_iter()
+                .chain(self.sorted_names()),
         )
+    }
+
+    /// Stands for the set of names.
+    pub fn names_key(&self) -> String {
+        Fingerprint::of_parts(self.sorted_names()).hex(16)
+    }
+
+    pub fn pace_key(&self, ca: &Handle) -> String {
+        format!("{}/{ca}/{}", self.owner, self.names_key())
+    }
+
+    fn sorted_names(&self) -> Vec<String> {
+        let mut names = texts(&self.csr.names);
+        names.sort();
+        names
     }
 }
 
@@ -60,7 +81,9 @@ pub struct Request {
     pub ask: Ask,
     pub created: Timestamp,
     pub state: State,
-    /// Why it was denied or failed.
+    /// The outside CA that it has gone to.
+    pub ca: Option<Handle>,
+    /// Why it was denied or failed, or what it waits for at that CA.
     pub reason: Option<String>,
     pub serial: Option<Serial>,
 }
@@ -75,8 +98,13 @@ impl Request {
         tx.get(id.trim().to_ascii_lowercase()).await?.ok_or_else(|| Error::NotFound(missing()))
     }
 
+    /// Whether it waits for an outside CA, and not for an operator.
+    pub fn is_ordered(&self) -> bool {
+        self.state == State::Pending && self.ca.is_some()
+    }
+
     /// Saves it with an event that wakes its agent.
-    pub(super) fn save(&self, tx: &mut Txn<'_>, kind: &str) {
+    pub fn save(&self, tx: &mut Txn<'_>, kind: &str) {
         tx.put(&self.id, self);
         let event =
             self.reason.iter().fold(self.event(kind), |event, reason| event.with("reason", reason));
@@ -94,30 +122,41 @@ impl Request {
             .with("names", list(&self.ask.csr.names))
     }
 
-    /// The pending or denied request for this attempt, made if there is none. A declaration has
-    /// one such request at most, so a newer attempt replaces an older.
-    pub(super) async fn queue(tx: &mut Txn<'_>, ask: &Ask, slot: &mut Slot) -> Result<Self> {
-        if let Some(id) = &slot.request
-            && let Some(open) = tx.get::<Self>(id).await?
-            && open.ask.attempt == ask.attempt
-            && matches!(open.state, State::Pending | State::Denied)
-        {
-            return Ok(open);
-        }
-        Self::drop_open(tx, slot);
-        let id = hex::encode(certmine_common::random::bytes::<6>());
-        let request = Self {
-            id,
+    pub(super) fn new(ask: &Ask, now: Timestamp) -> Self {
+        Self {
+            id: hex::encode(certmine_common::random::bytes::<6>()),
             ask: ask.clone(),
-            created: tx.now,
+            created: now,
             state: State::Pending,
+            ca: None,
             reason: None,
             serial: None,
-        };
+        }
+    }
+
+    /// The declaration's open request, if that is this attempt.
+    pub(super) async fn open(tx: &mut Txn<'_>, ask: &Ask, slot: &Slot) -> Result<Option<Self>> {
+        let Some(id) = &slot.request else { return Ok(None) };
+        Ok(tx.get::<Self>(id).await?.filter(|open| open.ask.attempt == ask.attempt))
+    }
+
+    /// This attempt's request for an operator, made if there is none.
+    pub(super) async fn queue(tx: &mut Txn<'_>, ask: &Ask, slot: &mut Slot) -> Result<Self> {
+        let open = Self::open(tx, ask, slot).await?;
+        if let Some(open) = open.filter(|open| open.state == State::Pending && open.ca.is_none()) {
+            return Ok(open);
+        }
+        let request = Self::new(ask, tx.now);
+        request.make_open(tx, slot);
         request.save(tx, "request.pending");
-        slot.request = Some(request.id.clone());
-        tx.put(&ask.owner, slot);
         Ok(request)
+    }
+
+    /// A declaration has one open request at most, so a newer attempt replaces an older.
+    pub(super) fn make_open(&self, tx: &mut Txn<'_>, slot: &mut Slot) {
+        Self::drop_open(tx, slot);
+        slot.request = Some(self.id.clone());
+        tx.put(&self.ask.owner, slot);
     }
 
     pub(super) fn drop_open(tx: &mut Txn<'_>, slot: &mut Slot) {

@@ -11,6 +11,7 @@ use certmine_proto::PolicyVerdict;
 
 use super::inventory::Owner;
 use super::requests::Ask;
+use super::{Judged, Route};
 use crate::agents::{Agent, State};
 use crate::context::Master;
 use crate::error::{Error, Result};
@@ -39,6 +40,9 @@ pub async fn run(master: &Master, mut trial: Trial) -> Result<PolicyVerdict> {
         owner: Owner { agent: trial.agent, declaration: "trial".parse()? },
         policy: trial.policy,
         csr: csr::verify(&csr)?,
+        der: csr.into(),
+        // Only the host knows, so it is taken to have one.
+        web_root: Some(Vec::new()),
         attempt: Default::default(),
         address: trial.address.unwrap_or(agent.key.address).to_canonical(),
     };
@@ -50,7 +54,10 @@ pub async fn run(master: &Master, mut trial: Trial) -> Result<PolicyVerdict> {
         Ok(judged) if judged.must_wait => {
             ("approval", format!("{id} would get {names} once an operator has approved"))
         }
-        Ok(super::Judged { permit, signer, .. }) => {
+        Ok(Judged { route: Route::Outside(ca, _), .. }) => {
+            ("granted", format!("{names} would be ordered for {id} from the CA {ca}"))
+        }
+        Ok(Judged { permit, route: Route::Local(signer), .. }) => {
             let lifetime = signer.end(now, permit.policy().lifetime).since(now);
             ("granted", format!("{id} would get {names} from the CA {}, for {lifetime}", signer.ca))
         }

@@ -1,6 +1,9 @@
 //! Systems outside the fleet: CAs, and the DNS services that prove names to them.
 
+mod acme;
+pub mod anchors;
 pub mod azure;
+pub mod ca;
 pub mod dns;
 pub mod http;
 pub mod secret;
@@ -26,5 +29,12 @@ impl Failure {
 impl From<Invalid> for Failure {
     fn from(invalid: Invalid) -> Self {
         Self::new(invalid.0)
+    }
+}
+
+impl From<crate::error::Error> for Failure {
+    fn from(error: crate::error::Error) -> Self {
+        tracing::error!("{error}");
+        Self::new("the master failed; see its log")
     }
 }

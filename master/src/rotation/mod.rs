@@ -42,6 +42,7 @@ pub async fn command(master: &Master, actor: &str, name: &Handle, command: &Comm
         command.successor.as_ref().map_or((None, &[][..]), |(import, crls)| (Some(import), crls));
     loop {
         let mut tx = master.db.begin(actor);
+        master.config().ensure_local(name)?;
         let ca = Ca::get(&mut tx, name).await?;
         let (rotation, is_new) = match (tx.get::<Rotation>(name).await?, &command.start) {
             (None, None) => return Ok(()),

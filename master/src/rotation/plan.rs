@@ -14,6 +14,7 @@ use crate::error::Result;
 
 pub async fn plan(master: &Master, name: &Handle) -> Result<Vec<PlannedChange>> {
     let mut tx = master.db.begin("");
+    master.config().ensure_local(name)?;
     let ca = Ca::get(&mut tx, name).await?;
     let key = master.keyring.signer(&mut tx, &ca.active).await?.keys[0].clone();
     // An intermediate's anchors are its root's, and stay as they are.

@@ -19,6 +19,7 @@ use crate::api::Api;
 use crate::config::Config;
 use crate::context::Master;
 use crate::hub::Hub;
+use crate::jobs;
 use crate::state_dir::StateDir;
 
 /// Serves until SIGTERM or SIGINT, or until the store fails.
@@ -50,6 +51,8 @@ pub async fn serve(config_path: &Path) -> Result<()> {
 
     tokio::spawn(listen::serve_agents(agents, api.clone(), credentials.clone()));
     tokio::spawn(listen::serve_operators(operators, api.clone()));
+    tokio::spawn(jobs::run(master.clone(), api.hub.ca_changes()));
+    tokio::spawn(jobs::follow_advice(master.clone()));
     if let Some(listener) = web {
         tokio::spawn(web::serve(listener, master));
     }
@@ -80,6 +83,9 @@ async fn reload_on(mut hangup: Signal, path: std::path::PathBuf, api: Api) {
                 tracing::error!(
                     "the configuration was not reloaded: a change of `listen`, `http_listen`, `metrics_listen` or `state_dir` needs a restart"
                 );
+            }
+            Ok(new) if let Err(error) = api.master.check(&new).await => {
+                tracing::error!("the configuration was not reloaded: {error}");
             }
             Ok(new) => {
                 api.master.config.store(Arc::new(new));

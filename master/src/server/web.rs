@@ -1,4 +1,5 @@
-//! Plain HTTP, and on `http_listen` CA certificates and CRLs for anyone, without TLS, as clients expect them.
+//! Plain HTTP, and on `http_listen` CA certificates, CRLs and ACME challenges for anyone, without
+//! TLS, as clients expect them.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use crate::authority::Ca;
 use crate::authority::publish::SignedCrl;
 use crate::context::Master;
 use crate::error::{Error, Result};
+use crate::issuance::job::Served;
 use crate::mine::Entry;
 
 /// So that the public cannot take the file descriptors that the fleet needs.
@@ -97,6 +99,10 @@ async fn find(master: &Master, path: &str) -> Result<Option<Page>> {
                 .get::<Entry>(name)
                 .await?
                 .map(|entry| ("application/x-pem-file", entry.content)))
+        }
+        ["", ".well-known", "acme-challenge", token] => {
+            let served = Served::find(&master.db, token).await?;
+            Ok(served.map(|answer| ("application/octet-stream", answer.to_string().into())))
         }
         ["", kind, name, file] => {
             let mut tx = master.db.begin("");

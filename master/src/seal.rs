@@ -1,4 +1,4 @@
-//! The key file, under which the CAs' keys are encrypted in the store.
+//! The key file, under which the keys of CAs and of ACME accounts are encrypted in the store.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
