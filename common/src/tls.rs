@@ -91,7 +91,7 @@ pub fn client_config(
     // Every master takes the first, and the second is part of it. rustls would also make a P-384
     // key for each connection, which nobody uses.
     let kx_groups = vec![aws_lc_rs::kx_group::X25519MLKEM768, aws_lc_rs::kx_group::X25519];
-    let provider = Arc::new(CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() });
+    let provider = Arc::new(CryptoProvider { kx_groups, ..Arc::unwrap_or_clone(provider()) });
     let builder = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()

@@ -67,6 +67,7 @@ impl Session {
         requests: &mut tonic::Streaming<SyncRequest>,
     ) -> Result<Option<Update>> {
         while self.outbox.is_empty() {
+            self.outbox.shrink_to_fit();
             // The work is boxed, so that an idle stream does not carry room for it.
             tokio::select! {
                 request = requests.message() => match request {

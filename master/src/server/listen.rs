@@ -4,6 +4,7 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
+use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
@@ -26,6 +28,10 @@ use crate::api::access::Caller;
 use crate::state_dir::StateDir;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+/// When a whole fleet connects at once, the rest wait in the kernel's queue and cost no memory.
+const HANDSHAKES_AT_ONCE: usize = 256;
+/// One that takes longer gives up its place, so that stalled clients do not keep others out.
+const SLOW_HANDSHAKE: Duration = Duration::from_millis(500);
 const MAX_CALLS_PER_CONNECTION: u32 = 128;
 
 /// With no address, the master's port on every address: by one socket for both families, or by
@@ -79,11 +85,19 @@ pub(super) async fn accepted<T, F: Future<Output = io::Result<T>>>(accept: impl 
 }
 
 pub(super) async fn serve_agents(listener: TcpListener, api: Api, credentials: Arc<Credentials>) {
-    loop {
+    let room = Arc::new(Semaphore::new(HANDSHAKES_AT_ONCE));
+    while let Ok(place) = room.clone().acquire_owned().await {
         let (tcp, address) = accepted(|| listener.accept()).await;
         let (api, acceptor) = (api.clone(), credentials.acceptor());
         tokio::spawn(async move {
-            match handshake(acceptor, tcp, address).await {
+            let mut handshake = pin!(handshake(acceptor, tcp, address));
+            let prompt = tokio::time::timeout(SLOW_HANDSHAKE, &mut handshake).await;
+            drop(place);
+            let result = match prompt {
+                Ok(result) => result,
+                Err(_) => handshake.await,
+            };
+            match result {
                 // A task of its own, so that the handshake's memory is not held for the connection's life.
                 Ok((tls, caller)) => drop(tokio::spawn(serve_connection(tls, api, caller))),
                 Err(error) => tracing::debug!(%address, "no TLS handshake: {error}"),
