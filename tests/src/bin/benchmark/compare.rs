@@ -64,7 +64,7 @@ pub fn chart(figures: &Figures) -> String {
         ));
         for (name, value) in values {
             y += 22;
-            let (width, top) = ((480.0 * value / most).ceil(), y - 13);
+            let (width, top) = ((value / most * 480.0).ceil(), y - 13);
             let colour = if name == "certmine" { "#0b6e99" } else { "#b4bcc4" };
             lines.extend([
                 format!(r#"<text x="16" y="{y}">{name}</text>"#),

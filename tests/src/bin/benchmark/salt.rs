@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use certmine_tests::{Host, Machine, Port, Process};
+use nix::sys::signal::Signal;
 use nix::unistd::{User, geteuid};
 use serde_json::{Value, json};
 
@@ -126,6 +127,13 @@ impl Salt {
 
     pub fn call(minion: &Machine, arguments: &str) -> Duration {
         timing::run(minion, "salt-call", &format!("-c etc --retcode-passthrough {arguments}")).0
+    }
+}
+
+impl Drop for Salt {
+    /// Each takes seconds to end, so all begin at once.
+    fn drop(&mut self) {
+        self.daemons.iter_mut().for_each(|daemon| daemon.signal(Signal::SIGTERM));
     }
 }
 
