@@ -14,6 +14,7 @@
 
 mod access;
 mod acme;
+mod acme_haproxy;
 mod approval;
 mod audit;
 mod backup;

@@ -128,6 +128,7 @@ fn the_rpms_install_into_a_scratch_root() {
         ("usr/lib/systemd/system/certmine-agent.service", 0o644),
         ("usr/share/man/man1/certmine-agent-accept.1.gz", 0o644),
         ("usr/share/man/man8/certmine-agent-join.8.gz", 0o644),
+        ("usr/share/doc/certmine-agent/examples/kolla/external.toml", 0o644),
         ("usr/share/fish/vendor_completions.d/certmine.fish", 0o644),
         ("usr/share/zsh/site-functions/_certmine-agent", 0o644),
     ] {
