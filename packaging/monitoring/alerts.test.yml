@@ -12,6 +12,7 @@ tests:
       - { series: 'certmine_crl_expiry_timestamp_seconds{ca="main"}', values: 3600x180 }
       - { series: 'certmine_attention{kind="deployment_failed"}', values: 0x60 1x120 }
       - { series: 'certmine_attention{kind="group_halted"}', values: 0x60 1x120 }
+      - { series: 'certmine_attention{kind="order_failing"}', values: 0x60 1x120 }
       - { series: 'certmine_attention{kind="agent_silent"}', values: 0x60 1x120 }
       - { series: 'certmine_attention{kind="agent_conflict"}', values: 0x60 1x120 }
       - { series: 'certmine_attention{kind="request_pending"}', values: 0x60 1x120 }
@@ -32,6 +33,7 @@ tests:
           - { labels: '{alertname="CertmineCrlExpired", severity="critical"}', value: 1 }
           - { labels: '{alertname="CertmineDeploymentFailed", severity="warning"}', value: 1 }
           - { labels: '{alertname="CertmineGroupHalted", severity="warning"}', value: 1 }
+          - { labels: '{alertname="CertmineOrderFailing", severity="warning"}', value: 1 }
           - { labels: '{alertname="CertmineAgentSilent", severity="warning"}', value: 1 }
           - { labels: '{alertname="CertmineAgentConflict", severity="warning"}', value: 1 }
           - { labels: '{alertname="CertmineApprovalWaiting", severity="info"}', value: 1 }

@@ -38,6 +38,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A host cannot put a certificate or a bundle in place; see `certmine status`."
+      - alert: CertmineOrderFailing
+        expr: certmine_attention{kind="order_failing"} > 0
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "An order at an outside CA has failed or is held up; see `certmine status`."
       - alert: CertmineGroupHalted
         expr: certmine_attention{kind="group_halted"} > 0
         for: 5m

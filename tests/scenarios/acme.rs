@@ -55,6 +55,12 @@ fn three_hosts_get_the_same_name_through_haproxy() {
         host.run("apply").succeeds().says("unchanged");
     }
     assert_eq!((pebble.accounts(), pebble.orders()), (1, 3));
+    // Let's Encrypt would have answered a second order with one that still lacked its CSR.
+    let events = master.list("events");
+    let reasons = events.iter().filter_map(|event| event["details"]["reason"].as_str());
+    let steps: Vec<_> =
+        reasons.filter(|it| it.ends_with("placed") || it.ends_with("CSR")).collect();
+    assert_eq!(steps, ["the order is placed", "processing: it has the CSR"].repeat(3));
     assert_eq!(master.column("cert list --ca public", "state"), ["installed"; 3]);
     assert_eq!(master.mine("ca/public"), pebble.root());
     assert_eq!(master.list("request list").len(), 3);

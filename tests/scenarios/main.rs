@@ -15,6 +15,7 @@
 mod access;
 mod acme;
 mod acme_haproxy;
+mod acme_upkeep;
 mod approval;
 mod audit;
 mod backup;

@@ -107,3 +107,29 @@ impl Chain {
         mine::set(tx, &MineName::anchors(ca), &anchors).await.map(drop)
     }
 }
+
+#[test]
+fn a_cross_signed_chain_leads_to_the_highest_known_root() {
+    use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+
+    let [old, new, issuing, host, forged] = ["old", "new", "issuing", "host", "old"].map(|name| {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        (params, KeyPair::generate().unwrap())
+    });
+    let sign = |(params, key): &(CertificateParams, KeyPair), by: &(CertificateParams, KeyPair)| {
+        let signed = params.signed_by(key, &Issuer::from_params(&by.0, &by.1)).unwrap();
+        Certificate::from_der(signed.der().to_vec()).unwrap()
+    };
+    let (old_root, new_root, leaf) = (sign(&old, &old), sign(&new, &new), sign(&host, &issuing));
+    let (below, cross) = (sign(&issuing, &new), sign(&new, &old));
+    let sent = [leaf.clone(), old_root.clone(), cross.clone(), below.clone()];
+    let find = |known: &[Certificate]| Chain::find(&leaf, &sent, known, Timestamp::now());
+
+    let both = find(&[new_root.clone(), old_root.clone()]).unwrap();
+    assert_eq!(both, Chain { intermediates: vec![below, cross], root: old_root });
+    assert_eq!(find(std::slice::from_ref(&new_root)).unwrap().root, new_root);
+    // Neither the root that the CA sent nor another of its name will do.
+    assert!(find(&[sign(&forged, &forged)]).unwrap_err().0.contains("CN=old"));
+}

@@ -107,7 +107,8 @@ impl Acme<'_> {
             // A certificate matters more than an address, which the next call tries again.
             match account.update_contacts(self.config.contact.as_deref().as_slice()).await {
                 Err(error) => {
-                    tracing::warn!(ca = %self.home.name, "the contact is unchanged: {}", self.failure(error.into()))
+                    let why = self.failure(error.into());
+                    tracing::warn!(ca = %self.home.name, "the contact is unchanged: {why}");
                 }
                 Ok(()) => {
                     let mut tx = self.home.db.begin(MASTER);

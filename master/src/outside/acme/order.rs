@@ -7,7 +7,7 @@ use certmine_common::text::{list, quoted};
 use certmine_common::time::Span;
 use instant_acme::{
     Account, AuthorizationHandle, AuthorizationStatus, ChallengeHandle, ChallengeStatus,
-    ChallengeType, Identifier, NewOrder, OrderStatus,
+    ChallengeType, Error, Identifier, NewOrder, OrderStatus,
 };
 
 use super::config::identifier;
@@ -68,6 +68,10 @@ impl Acme<'_> {
         if let Some(replaced) = order.replaces.as_ref().and_then(renewal_id) {
             match account.new_order(&new().replaces(replaced)).await.map_err(Fault::from) {
                 Ok(placed) => return Ok(placed.url().into()),
+                // It may have been placed, for all that is known.
+                Err(Fault::Acme(Error::Other(cause))) if cause.is::<Failure>() => {
+                    return Err(Error::Other(cause).into());
+                }
                 Err(fault) if self.last().status.is_server_error() => return Err(fault),
                 Err(fault) if fault.kind() == Some("rateLimited") => return Err(fault),
                 // It has no ARI, or that certificate is replaced already or another account's.
