@@ -14,6 +14,7 @@
 
 mod access;
 mod acme;
+mod acme_dns;
 mod acme_haproxy;
 mod acme_upkeep;
 mod approval;

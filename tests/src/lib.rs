@@ -6,6 +6,7 @@
 
 mod balancer;
 mod binaries;
+mod bind;
 mod client;
 mod clock;
 mod fleet;
@@ -15,6 +16,7 @@ mod java;
 mod lifecycle;
 mod machine;
 mod master;
+mod mock;
 mod namespace;
 mod openssl;
 mod pebble;
@@ -29,11 +31,13 @@ mod workstation;
 
 pub use balancer::Balancer;
 pub use binaries::{binary, cargo, workspace};
+pub use bind::{Bind, Zones};
 pub use client::{Client, Stream};
 pub use fleet::Fleet;
 pub use host::Host;
 pub use machine::{Machine, Snapshot};
 pub use master::Master;
+pub use mock::{Api, AzureDns, Cloudflare, Mock};
 pub use namespace::{Namespace, require_root};
 pub use openssl::certificates;
 pub use pebble::Pebble;
