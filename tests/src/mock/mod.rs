@@ -5,7 +5,6 @@ mod azure;
 mod cloudflare;
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,15 +15,11 @@ use http::request::Parts;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper_util::rt::TokioIo;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde_json::Value;
-use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
-use tokio_rustls::TlsAcceptor;
 
-use crate::{Machine, Port};
+use crate::{Machine, Port, https};
 
 /// A status and a JSON body.
 pub type Reply = (u16, Value);
@@ -94,22 +89,11 @@ pub struct Mock<A> {
 impl<A: Api> Mock<A> {
     /// Writes the certificate to trust for it to the machine's `mock.crt`.
     pub fn start(machine: &Machine, api: A) -> Self {
-        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).expect("a key");
-        let certificate = identity.cert.der().clone();
-        machine.write("mock.crt", certmine_common::pem::encode("CERTIFICATE", &certificate));
-        let tls = rustls::ServerConfig::builder_with_provider(certmine_common::tls::provider())
-            .with_safe_default_protocol_versions()
-            .expect("the provider has TLS 1.3")
-            .with_no_client_auth()
-            .with_single_cert(vec![certificate], identity.signing_key.into())
-            .expect("the key is the certificate's");
-
         let state = State { api, throttle: None, closed_until: Instant::now(), statuses: vec![] };
-        let (port, state) = (Port::reserve(), Arc::new(Mutex::new(state)));
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        let runtime = runtime.worker_threads(1).enable_all().build().expect("a runtime");
-        let listener = runtime.block_on(TcpListener::bind(port.to_string())).expect("our port");
-        runtime.spawn(serve(listener, Arc::new(tls).into(), state.clone()));
+        let state = Arc::new(Mutex::new(state));
+        let shared = state.clone();
+        let (port, runtime) =
+            https::listen(machine, move |request| respond(shared.clone(), request));
         Self { port, state, _runtime: runtime }
     }
 
@@ -128,21 +112,10 @@ impl<A: Api> Mock<A> {
     }
 }
 
-async fn serve<A: Api>(listener: TcpListener, tls: TlsAcceptor, state: Arc<Mutex<State<A>>>) {
-    while let Ok((tcp, _)) = listener.accept().await {
-        let (handshake, state) = (tls.accept(tcp), state.clone());
-        tokio::spawn(async move {
-            let Ok(stream) = handshake.await else { return };
-            let service = hyper::service::service_fn(|request| respond(&state, request));
-            drop(http1::Builder::new().serve_connection(TokioIo::new(stream), service).await);
-        });
-    }
-}
-
 async fn respond<A: Api>(
-    state: &Mutex<State<A>>,
+    state: Arc<Mutex<State<A>>>,
     request: Request<Incoming>,
-) -> Result<Response<Full<Bytes>>, Infallible> {
+) -> anyhow::Result<Response<Full<Bytes>>> {
     let (head, body) = request.into_parts();
     let call = Call { head, body: body.collect().await.unwrap_or_default().to_bytes() };
     let (mut state, now) = (state.lock(), Instant::now());
