@@ -171,7 +171,12 @@ impl Subject {
                 writer.next().write_oid(&ObjectIdentifier::from_slice(attribute.0.oid));
                 match attribute.0.encoding {
                     Encoding::Utf8 => writer.next().write_utf8_string(value),
-                    Encoding::Printable => writer.next().write_printable_string(value),
+                    // yasna's own call for these panics on a '?', which X.680 allows.
+                    Encoding::Printable => writer
+                        .next()
+                        .write_tagged_implicit(yasna::tags::TAG_PRINTABLESTRING, |writer| {
+                            writer.write_bytes(value.as_bytes())
+                        }),
                     Encoding::Ascii => writer.next().write_ia5_string(value),
                 }
             });
@@ -352,6 +357,18 @@ mod tests {
                 .collect();
             let subject = Subject(vec![(Attribute::CN, value), (Attribute::CN, "x".into())]);
             assert_eq!(subject.to_string().parse(), Ok(subject));
+        }
+    }
+
+    #[test]
+    fn every_character_is_either_encoded_or_refused() {
+        for (definition, c) in
+            DEFINITIONS.iter().flat_map(|known| ('\0'..='ÿ').map(move |c| (known, c)))
+        {
+            let subject = Subject(vec![(Attribute(definition), format!("{c}{c}"))]);
+            if let Ok(der) = subject.to_der() {
+                assert_eq!(Subject::from_x509(&X509Name::from_der(&der).unwrap().1), Ok(subject));
+            }
         }
     }
 

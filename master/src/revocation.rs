@@ -54,7 +54,13 @@ impl<'a> Revoking<'a> {
     /// `at_ca` is what its outside CA has answered, if that was asked.
     async fn serial(&mut self, serial: &Serial, at_ca: Option<&AtCa>) -> Result<Outcome> {
         match Issued::get(&mut self.tx, serial).await? {
-            Issued { revoked: Some(_), .. } => Outcome::unchanged("already revoked"),
+            issued @ Issued { revoked: Some((at, reason)), .. } => {
+                if self.reason != Reason::KeyCompromise || reason == self.reason {
+                    return Outcome::unchanged("already revoked");
+                }
+                self.certificate(issued, at, self.reason)?;
+                Outcome::changed("already revoked; its key is now on record as compromised")
+            }
             issued if issued.is_outside() && at_ca != Some(&Ok(())) => {
                 let why = at_ca.and_then(|answer| answer.as_ref().err());
                 let why = why.map_or("it is not in the configuration", |why| &why.message);

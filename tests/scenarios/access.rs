@@ -36,7 +36,7 @@ const TABLE: [(&str, Callers, &str); 6] = [
         ADMINS,
         "RevokeAgents ForgetAgents LabelAgents CreateToken RevokeTokens SignCertificate
          RevokeCertificates RenewCertificates CreateCa RotateCa PutEntry DeleteEntry SettleEntries
-         RequestCa ImportCa Backup ResumeGroup AppointOperator RevokeOperators",
+         RequestCa ImportCa Backup ConfirmBackup ResumeGroup AppointOperator RevokeOperators",
     ),
 ];
 

@@ -150,3 +150,60 @@ fn a_host_gets_a_subordinate_ca_only_from_a_policy_that_says_so() {
         .succeeds();
     assert_eq!(certificates(&host.read("ssl/web.pem"))[0], host.read("ssl/web.crt"));
 }
+
+#[test]
+fn approving_a_leaf_does_not_approve_a_ca() {
+    let policy = "[policy.mesh]\nca = 'main'\nnames = ['{id}']\nsubordinate_ca = true\napproval = 'manual'\n";
+    let master = Master::start_with(policy);
+    let host = master.enrol("web1.example.com");
+    host.apply(&web("policy = 'mesh'")).exits(3);
+    master.run("request approve --all --yes").succeeds();
+    host.run("apply").succeeds();
+    host.apply(&web("policy = 'mesh'\nsubordinate_ca = true")).exits(3);
+    master.run("request list").says("A CA CERTIFICATE");
+}
+
+#[test]
+fn a_root_imported_after_its_intermediate_takes_it_along_in_a_rotation() {
+    let master = Master::start_with("reload_grace = '1s'");
+    master.make_root("root");
+    for name in ["sub", "next"] {
+        master
+            .make_csr(name, &format!("-subj /CN={name} -addext basicConstraints=critical,CA:TRUE"));
+        sign_offline(&master, name);
+    }
+    master.run("ca import sub --cert sub.crt --cert root.crt --key sub.key").succeeds();
+    master.run("ca import root --cert root.crt --key root.key").succeeds();
+    for ca in ["root", "main"] {
+        master
+            .run(&format!("ca rotate {ca} --cert next.crt --key next.key"))
+            .fails()
+            .says("own root has signed");
+    }
+    master.run("ca rotate root --auto-continue --wait").succeeds();
+    assert_eq!(master.mine("ca/sub"), master.mine("ca/root"));
+}
+
+#[test]
+fn a_withdrawn_intermediate_loses_every_certificate_that_its_key_has_had() {
+    let master = Master::start_with("reload_grace = '1s'");
+    master.run("ca create a --parent main").succeeds();
+    let first = master.run("ca create b --parent a --json").succeeds().json();
+    master.write("first.pem", first["pem"].as_str().unwrap());
+    master.run("ca rotate main --auto-continue --wait").succeeds();
+    master.run("ca rotate b --compromised --yes --wait").succeeds();
+    master.write("crl.pem", master.mine("crl/a"));
+    let crl = master.sh("openssl crl -noout -text -in crl.pem").text().to_lowercase();
+    assert!(crl.contains(&master.serial("first.pem")), "{crl}");
+}
+
+#[test]
+fn a_key_can_be_called_compromised_after_its_certificate_was_revoked() {
+    let master = Master::start();
+    master.make_csr("leaf", "-subj '/C=??/CN=web.example.com'");
+    master.write("leaf.pem", &master.run("cert sign leaf.csr").succeeds().stdout);
+    let serial = master.serial("leaf.pem");
+    master.run(&format!("cert revoke {serial}")).succeeds();
+    master.run(&format!("cert revoke {serial} --reason key-compromise")).succeeds();
+    master.run("cert sign leaf.csr").fails().says("compromised");
+}

@@ -137,6 +137,8 @@ async fn settle(
 fn accept_by_token(tx: &mut Txn<'_>, mut agent: Agent, claim: Claim, grant: &Grant) {
     tokens::spend(tx, grant);
     if agent.key.fingerprint != claim.fingerprint {
+        // They were set for the other key.
+        agent.labels.clear();
         agent.rivals.retain(|rival| rival.fingerprint != claim.fingerprint);
         agent.rivals.push(std::mem::replace(&mut agent.key, claim));
     }

@@ -30,7 +30,9 @@ fn least_role(call: &str) -> Option<Role> {
         "LabelAgents" | "CreateToken" | "ForgetAgents" | "SignCertificate" | "RevokeAgents"
         | "RevokeTokens" | "RevokeCertificates" | "RenewCertificates" | "CreateCa"
         | "RequestCa" | "ImportCa" | "RotateCa" | "PutEntry" | "DeleteEntry" | "SettleEntries"
-        | "Backup" | "ResumeGroup" | "AppointOperator" | "RevokeOperators" => Some(Role::Admin),
+        | "Backup" | "ConfirmBackup" | "ResumeGroup" | "AppointOperator" | "RevokeOperators" => {
+            Some(Role::Admin)
+        }
 
         _ => None,
     }

@@ -428,6 +428,12 @@ impl Operators for Api {
         })
     }
 
+    async fn confirm_backup(&self, request: Request<Names>) -> Reply<Empty> {
+        let (actor, Names { names }) = request.by_operator()?;
+        crate::backup::confirm(&self.master.db, &actor, names).await?;
+        reply(Empty {})
+    }
+
     async fn list_groups(&self, _: Request<Empty>) -> Reply<proto::GroupList> {
         let mut groups = Vec::new();
         for name in self.master.config().groups.keys() {

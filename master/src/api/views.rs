@@ -82,6 +82,7 @@ impl Api {
             reason,
             ca: ca.map(|ca| ca.to_string()),
             order: job.and_then(|job| job.progress.handle).map(|url| printable(&url, 500)),
+            subordinate_ca: ask.csr.asks_for_ca,
             covers_renewals: approval.is_some() && serial.is_some(),
             serial: serial.map(|serial| serial.to_string()),
         })

@@ -155,11 +155,21 @@ pub async fn create(
         Origin::Imported(import) => ("ca.imported", import.add(tx, keyring, name).await?),
     };
     if let Some(parent) = &parent {
-        let mut children = tx.get::<Children>(parent).await?.unwrap_or_default();
-        children.0.push(name.clone());
-        tx.put(parent, &children);
+        add_child(tx, parent, name).await?;
     }
     let certificate = keyring.signer(tx, &active).await?.certificate().clone();
+    // Its intermediates may have been imported before it.
+    for orphan in tx.list::<Ca>("").await?.into_keys() {
+        let orphan = Ca::get(tx, &orphan.parse()?).await?;
+        let signer = keyring.signer(tx, &orphan.active).await?;
+        if orphan.parent.is_none()
+            && orphan.standby.is_none()
+            && signer.path.get(1) == Some(&certificate)
+        {
+            add_child(tx, name, &orphan.name).await?;
+            tx.put(orphan.name.clone(), &Ca { parent: Some(name.clone()), ..orphan });
+        }
+    }
     let ca = Ca { name: name.clone(), parent, active, standby: None };
     tx.put(name, &ca);
     Event::new(kind, name)
@@ -170,6 +180,13 @@ pub async fn create(
     publish::sign_crls(tx, keyring, config, &ca).await?;
     publish::update_mine(tx, keyring, ca.clone()).await?;
     Ok(ca)
+}
+
+async fn add_child(tx: &mut Txn<'_>, parent: &Handle, child: &Handle) -> Result<()> {
+    let mut children = tx.get::<Children>(parent).await?.unwrap_or_default();
+    children.0.push(child.clone());
+    tx.put(parent, &children);
+    Ok(())
 }
 
 /// "Example CA" is followed by "Example CA G2", and that by "Example CA G3". Some clients take

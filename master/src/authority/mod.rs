@@ -8,13 +8,14 @@ pub mod sign;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
 use certmine_common::certificate::Certificate;
 use certmine_common::key::{Algorithm, PrivateKey};
 use certmine_common::name::Handle;
-use certmine_common::time::Timestamp;
+use certmine_common::time::{self, Timestamp};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
@@ -25,6 +26,8 @@ use self::sign::{Blueprint, KeyId, Signer};
 use crate::error::{Error, Result};
 use crate::seal::SealingKey;
 use crate::store::{Record, Txn};
+
+const BEAT: Duration = Duration::from_millis(12);
 
 /// Small, because every signature is committed on the condition that this has not changed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -89,6 +92,8 @@ pub struct Issuer {
     /// Its own certificate, then each one above it, to the root.
     path: Vec<Certificate>,
     sealed_key: Bytes,
+    /// The certificates that the same key had before.
+    earlier: Vec<Certificate>,
 }
 
 impl Record for Issuer {
@@ -111,7 +116,7 @@ impl Keyring {
         if let Some(signer) = self.signers.read().get(id) {
             return Ok(signer.clone());
         }
-        let Issuer { ca, path, sealed_key } = Self::issuer(tx, id).await?;
+        let Issuer { ca, path, sealed_key, .. } = Self::issuer(tx, id).await?;
         let key = self.seal.open(&sealed_key, &path[0].public_key)?.pair()?;
         let signer = Arc::new(Signer {
             id: id.clone(),
@@ -152,10 +157,17 @@ impl Keyring {
             return signer.sign(blueprint, now, http_url);
         }
         let (signer, http_url) = (signer.clone(), http_url.map(str::to_owned));
-        let _turn = self.slow_signatures.acquire().await;
+        let turn = self.slow_signatures.acquire().await;
         let signed =
             tokio::task::spawn_blocking(move || signer.sign(blueprint, now, http_url.as_deref()));
-        signed.await.context("signing was cut short")?
+        let certificate = signed.await.context("signing was cut short")?;
+        drop(turn);
+        // While others queue, those that are signed go on together, and so share a sync.
+        if self.slow_signatures.available_permits() == 0 {
+            let past = Duration::from_nanos((time::clock().as_nanos() % BEAT.as_nanos()) as u64);
+            tokio::time::sleep(BEAT - past).await;
+        }
+        certificate
     }
 
     pub fn add(
@@ -166,7 +178,7 @@ impl Keyring {
         key: &PrivateKey,
     ) -> Result<IssuerId> {
         let sealed_key = self.seal.seal(key, &path[0].public_key)?;
-        Ok(Self::put(tx, &Issuer { ca: ca.clone(), path, sealed_key }))
+        Ok(Self::put(tx, &Issuer { ca: ca.clone(), path, sealed_key, earlier: Vec::new() }))
     }
 
     /// Gives an issuer's key a new certificate from `parent`, in place of its old one.
@@ -181,7 +193,15 @@ impl Keyring {
         let certificate =
             self.sign(parent, Blueprint::same_ca(&old.path[0]), tx.now, http_url).await?;
         self.remove(tx, id);
-        Ok(Self::put(tx, &Issuer { path: [&[certificate], &parent.path[..]].concat(), ..old }))
+        let (path, earlier) =
+            ([&[certificate], &parent.path[..]].concat(), [&old.earlier, &old.path[..1]].concat());
+        Ok(Self::put(tx, &Issuer { path, earlier, ..old }))
+    }
+
+    /// Every certificate that an issuer's key has had.
+    pub async fn certificates(tx: &mut Txn<'_>, id: &IssuerId) -> Result<Vec<Certificate>> {
+        let Issuer { path, earlier, .. } = Self::issuer(tx, id).await?;
+        Ok([&earlier, &path[..1]].concat())
     }
 
     pub fn remove(&self, tx: &mut Txn<'_>, id: &IssuerId) {

@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::Context;
 use certmine_common::certificate::Certificate;
 use certmine_common::crl::Crl;
+use certmine_common::csr::VerifiedCsr;
 use certmine_common::der::{self, Field, Layout};
 use certmine_common::fingerprint::Fingerprint;
 use certmine_common::key::{Algorithm, PublicKey};
@@ -278,7 +279,18 @@ impl Signer {
 
     /// Whether clients would accept the certificate under every CA of the path.
     pub fn allows(&self, blueprint: &Blueprint) -> Result<()> {
-        let is_ca = matches!(blueprint.params.is_ca, IsCa::Ca(_));
+        self.allows_parts(
+            &blueprint.subject,
+            &blueprint.names,
+            matches!(blueprint.params.is_ca, IsCa::Ca(_)),
+        )
+    }
+
+    pub fn allows_request(&self, csr: &VerifiedCsr) -> Result<()> {
+        self.allows_parts(&csr.subject.to_der()?, &csr.names, csr.asks_for_ca)
+    }
+
+    fn allows_parts(&self, subject: &[u8], names: &[Name], is_ca: bool) -> Result<()> {
         for (below, (above, limits)) in self.path.iter().zip(&self.limits).enumerate() {
             if is_ca && limits.path_length.is_some_and(|length| below >= length.into()) {
                 return Err(refused!(
@@ -287,14 +299,14 @@ impl Signer {
                     self.ca
                 ));
             }
-            if is_ca && above.subject_der == blueprint.subject {
+            if is_ca && above.subject_der == subject {
                 return Err(refused!(
                     "a CA above it already has the subject {}; give another",
                     above.describe()
                 ));
             }
             limits
-                .allow(&blueprint.subject, &blueprint.names)
+                .allow(subject, names)
                 .map_err(|why| refused!("{} cannot certify {why}", above.describe()))?;
         }
         Ok(())

@@ -31,6 +31,13 @@ impl Record for Saved {
     const TABLE: &'static str = "backup";
 }
 
+/// Notes that a backup with these keys is whole and on disk.
+pub async fn confirm(db: &Db, actor: &str, issuers: Vec<IssuerId>) -> Result<()> {
+    let mut tx = db.begin(actor);
+    tx.put("last", &Saved(issuers.into_iter().collect()));
+    tx.commit_unconditionally().await
+}
+
 /// The CAs that have changed their keys since the last backup, if there has been one.
 pub async fn unsaved_cas(db: &Db) -> Result<Vec<Handle>> {
     let Some(Saved(saved)) = db.get("last").await? else { return Ok(Vec::new()) };
@@ -60,16 +67,15 @@ impl Export {
             Some((path.file_name()?.to_string_lossy().into(), text.into()))
         });
 
-        let mut tx = master.db.begin(actor);
+        let (mut tx, cas) = (master.db.begin(actor), master.db.list::<Ca>("").await?);
         let head = BackupHead {
             store_format: store::FORMAT,
             taken_at: tx.now.0,
             key_file: key_file.into(),
             config: main,
             drop_ins: drop_ins.collect(),
+            issuers: cas.iter().flat_map(Ca::issuers).cloned().collect(),
         };
-        let cas = master.db.list::<Ca>("").await?;
-        tx.put("last", &Saved(cas.iter().flat_map(Ca::issuers).cloned().collect()));
         Event::new("backup.taken", "master").log(&mut tx);
         tx.commit_unconditionally().await?;
         Ok(Self {

@@ -79,8 +79,9 @@ impl<R: Read> Opened<R> {
         }
         // Opened anew, so that the log goes on from the head that has just been written.
         drop(store);
-        Ok(mark(&Db(std::sync::Arc::new(Sled::open(path)?)), actor, Timestamp(self.head.taken_at))
-            .await?)
+        let db = Db(std::sync::Arc::new(Sled::open(path)?));
+        super::confirm(&db, actor, self.head.issuers.clone()).await?;
+        Ok(mark(&db, actor, Timestamp(self.head.taken_at)).await?)
     }
 }
 

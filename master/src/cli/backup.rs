@@ -9,7 +9,7 @@ use certmine_common::config::{Sources, drop_in_dir, read_file};
 use certmine_common::files;
 use certmine_common::program::{Exit, WrongUsage, print, print_json};
 use certmine_common::time::Timestamp;
-use certmine_proto::{BackupHead, Empty};
+use certmine_proto::{BackupHead, Empty, Names};
 use serde_json::json;
 use zeroize::Zeroizing;
 
@@ -69,10 +69,12 @@ impl Archive {
         let staged = tempfile::Builder::new().prefix(".certmine-backup-").tempfile_in(&dir)?;
         let mut writer = Writer::new(staged.as_file(), secret)?;
         let (mut parts, mut records) = (console.master.backup(Empty {}).await?.into_inner(), 0);
+        let mut issuers = Names::default();
         loop {
             let part = parts.message().await?.context("the master ended it early")?;
             writer.add(&part)?;
             records += part.records.len();
+            issuers.names.extend(part.head.into_iter().flat_map(|head| head.issuers));
             if part.last {
                 break;
             }
@@ -80,6 +82,7 @@ impl Archive {
         staged.as_file().sync_all()?;
         staged.persist(&self.file)?;
         File::open(dir)?.sync_all()?;
+        console.master.confirm_backup(issuers).await?;
         Ok(records)
     }
 

@@ -95,16 +95,21 @@ impl Targets {
 }
 
 fn row(request: &Request) -> [String; 7] {
-    let Request { id, agent, policy, state, created, names, subject, .. } = request.clone();
+    let Request { id, agent, policy, state, created, subject, .. } = request.clone();
     let state = match (&*state, &request.ca, &request.reason) {
         ("pending", Some(ca), Some(reason)) => format!("at {ca} ({})", printable(reason, 50)),
         _ => state,
     };
-    [id, agent, policy, state, relative(&created), list(names), subject]
+    [id, agent, policy, state, relative(&created), names(request), subject]
+}
+
+fn names(request: &Request) -> String {
+    let warning = request.subordinate_ca.then_some("A CA CERTIFICATE");
+    list(warning.into_iter().chain(request.names.iter().map(String::as_str)))
 }
 
 fn describe(request: &Request) -> String {
-    let request = request.clone();
+    let (names, request) = (names(request), request.clone());
     fields([
         ("id", request.id),
         ("state", request.state),
@@ -116,7 +121,7 @@ fn describe(request: &Request) -> String {
             format!("{} (cert.{}), from {}", request.agent, request.declaration, request.address),
         ),
         ("policy", request.policy),
-        ("names", list(request.names)),
+        ("names", names),
         ("subject", request.subject),
         ("key", request.key_type),
         ("asked", both(&request.created)),

@@ -8,7 +8,7 @@ use super::requests::Ask;
 use super::{Answer, Compromised};
 use crate::agents::Peer;
 use crate::authority::Ca;
-use crate::authority::publish::{CrlState, Revoked};
+use crate::authority::publish::{CrlState, Reason, Revoked};
 use crate::authority::sign::BACKDATING;
 use crate::context::Master;
 use crate::error::{Error, Result, refused};
@@ -105,14 +105,24 @@ async fn record(
     {
         return Err(refused!("its key was revoked as compromised, with the certificate {other}"));
     }
+    if matches!(revoked, Some((_, Reason::KeyCompromise))) {
+        tx.put(certificate.public_key.fingerprint(), &Compromised(serial.clone()));
+    }
     if let Some(chain) = chain {
         chain.keep(tx, ca, certificate.not_after).await?;
         Watch(serial.clone()).schedule(tx, tx.now);
     }
     tx.delete::<Unowned>(serial);
     let slot = tx.get::<Slot>(&ask.owner).await?.unwrap_or_default();
-    let issued =
-        Issued { owner: Some(ask.owner.clone()), previous: slot.latest.clone(), revoked, ..issued };
+    // This makes no approval. It lets a revocation end one that covers the certificate.
+    let approval = Some(ask.scope());
+    let issued = Issued {
+        owner: Some(ask.owner.clone()),
+        previous: slot.latest.clone(),
+        revoked,
+        approval,
+        ..issued
+    };
     tx.put(&ask.owner, &Slot { latest: Some(serial.clone()), answered: None, ..slot });
     issued.save(tx);
     Event::new("cert.adopted", serial)

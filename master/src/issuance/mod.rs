@@ -174,6 +174,7 @@ async fn judge<'a>(
                 "a renewal would gain no time, as the CA {ca} expires at {ca_end}; run `certmine ca rotate {ca}`"
             ));
         }
+        signer.allows_request(&ask.csr)?;
         Route::Local(signer)
     };
     let approval = (permit.policy().approval == Approval::Manual).then(|| ask.scope());

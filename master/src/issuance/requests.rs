@@ -34,12 +34,16 @@ pub struct Ask {
 }
 
 impl Ask {
-    /// What an approval covers: the policy, the subject and the set of names.
+    /// What an approval covers: the policy, the subject, the set of names, and a leaf or a CA.
     pub fn scope(&self) -> Fingerprint {
         Fingerprint::of_parts(
-            [self.policy.to_string(), self.csr.subject.to_string()]
-                .into_iter()
-                .chain(self.sorted_names()),
+            [
+                self.policy.to_string(),
+                self.csr.subject.to_string(),
+                self.csr.asks_for_ca.to_string(),
+            ]
+            .into_iter()
+            .chain(self.sorted_names()),
         )
     }
 
@@ -120,6 +124,7 @@ impl Request {
             .with("agent", &self.ask.owner.agent)
             .with("policy", &self.ask.policy)
             .with("names", list(&self.ask.csr.names))
+            .with("for", if self.ask.csr.asks_for_ca { "a CA" } else { "a leaf" })
     }
 
     pub(super) fn new(ask: &Ask, now: Timestamp) -> Self {

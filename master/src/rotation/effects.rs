@@ -5,8 +5,8 @@ use certmine_common::name::Handle;
 use serde::{Deserialize, Serialize};
 
 use super::phases::{Phase, Rotation};
-use crate::authority::Ca;
 use crate::authority::publish::{self, Reason, Revoked, SignedCrl};
+use crate::authority::{Ca, Keyring};
 use crate::context::Master;
 use crate::error::Result;
 use crate::events::{Event, Wake};
@@ -84,20 +84,19 @@ async fn switch(tx: &mut Txn<'_>, master: &Master, ca: &mut Ca) -> Result<()> {
 async fn withdraw(tx: &mut Txn<'_>, master: &Master, ca: &mut Ca, reason: Reason) -> Result<()> {
     let Some(id) = ca.standby.take() else { return Ok(()) };
     let old = master.keyring.signer(tx, &id).await?;
+    let certificates = Keyring::certificates(tx, &id).await?;
     master.keyring.remove(tx, &id);
     tx.delete::<SignedCrl>(&old.keys[0]);
     for serial in tx.list::<Revoked>(format!("{}/", old.keys[0])).await?.keys() {
         tx.delete::<Revoked>(format_args!("{}/{serial}", old.keys[0]));
     }
     if let Some(parent) = &ca.parent {
-        let certificate = old.certificate();
-        Revoked {
-            serial: certificate.serial.clone(),
-            not_after: certificate.not_after,
-            at: tx.now,
-            reason,
+        for certificate in
+            certificates.iter().filter(|certificate| certificate.is_signed_by(&old.path[1]))
+        {
+            let (serial, not_after) = (certificate.serial.clone(), certificate.not_after);
+            Revoked { serial, not_after, at: tx.now, reason }.add(tx, &old.keys[1]);
         }
-        .add(tx, &old.keys[1]);
         let parent = Ca::get(tx, parent).await?;
         publish::sign_crls(tx, &master.keyring, &master.config(), &parent).await?;
         tx.put(&ca.name, ca);

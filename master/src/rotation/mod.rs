@@ -98,7 +98,23 @@ async fn start(
     };
     // Found out at reissue, this would leave the rotation unable to go on.
     let new = master.keyring.signer(tx, &standby).await?;
-    for child in ca.clone().family(tx).await?.iter().skip(1) {
+    let family = ca.clone().family(tx).await?;
+    for other in tx.list::<Ca>("").await?.values() {
+        let keys = &master.keyring.signer(tx, &other.active).await?.keys;
+        if ca.parent.is_none() && new.keys.contains(&keys[0]) {
+            return Err(refused!(
+                "the master's own {} has signed this successor; bring it in under a new name with `certmine ca import`, and move the policies to that",
+                other.name
+            ));
+        }
+        if keys.contains(&old.keys[0]) && family.iter().all(|member| member.name != other.name) {
+            return Err(refused!(
+                "{} chains to {name} through a CA that the master lacks; rotate it to another issuer first",
+                other.name
+            ));
+        }
+    }
+    for child in family.iter().skip(1) {
         new.allows(&Blueprint::same_ca(
             master.keyring.signer(tx, &child.active).await?.certificate(),
         ))?;

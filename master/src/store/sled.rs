@@ -26,8 +26,8 @@ const CACHE: u64 = 32 << 20;
 const MAX_GROUP: usize = 1024;
 /// A sync costs as much CPU as several batches do. So the writer waits this long for each batch
 /// that shared the last group, to gather more. A lone caller never waits.
-const LINGER: Duration = Duration::from_micros(600);
-const LONGEST_LINGER: Duration = Duration::from_micros(2400);
+const LINGER: Duration = Duration::from_micros(100);
+const LONGEST_LINGER: Duration = Duration::from_micros(2000);
 
 /// The first byte of a stored value: the rest is the value, or the number of its pieces.
 const WHOLE: u8 = 0;
