@@ -16,6 +16,8 @@ use crate::reconcile;
 /// Jitter adds up to as much again to each.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// A host that an operator has turned away asks ever more rarely, down to about this.
+const LONGEST_PAUSE_WHEN_REFUSED: Duration = Duration::from_secs(600);
 /// A session that ends sooner than this does not start the pauses afresh.
 const STEADY: Duration = Duration::from_secs(1);
 
@@ -28,6 +30,7 @@ pub(super) struct Dialer {
     /// When the last attempt began, or succeeded.
     since: Option<Instant>,
     has_progressed: bool,
+    refused_since: Option<Instant>,
 }
 
 impl Dialer {
@@ -69,6 +72,8 @@ impl Dialer {
         let result = result.map_err(anyhow::Error::from)?;
         // A long poll that ran its course is no failure.
         self.has_progressed = matches!(result, Ok(_) | Err(Trouble::Waiting(_)));
+        let is_refused = matches!(result, Err(Trouble::Refused(_)));
+        self.refused_since = is_refused.then(|| self.refused_since.unwrap_or_else(Instant::now));
         if result.is_ok() {
             self.since = Some(Instant::now());
         }
@@ -94,6 +99,8 @@ impl Dialer {
                 Duration::ZERO
             }
         };
+        let refused_for = self.refused_since.map(|since| since.elapsed()).unwrap_or_default();
+        let pause = pause + (refused_for / 2).min(LONGEST_PAUSE_WHEN_REFUSED);
         self.since = Some(Instant::now() + pause);
         pause
     }
