@@ -69,7 +69,7 @@ pub fn run(master: &Master, rounds: usize, figures: &mut Figures) {
     for (key, arguments) in CHANGES {
         figures.add_time(key, certmine(master, &expand(arguments)).0);
         // A fleet that has been turned away keeps asking for minutes.
-        if !["agent_revoke_all", "agent_forget_all"].contains(&key) {
+        if !["agent_revoke_all", "agent_forget_all"].contains(key) {
             wait_until_quiet(master.pid());
         }
     }
