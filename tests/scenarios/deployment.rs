@@ -2,6 +2,7 @@
 
 use certmine_tests::{Host, Master, Service, Software, wait_until};
 
+use crate::declarations::{CLIENTS, bundle};
 use crate::renewal::timed;
 
 /// For a `verify` that is meant to fail.
@@ -78,7 +79,7 @@ fn a_failed_check_or_reload_brings_the_old_files_back() {
 #[test]
 fn the_daemon_retries_by_itself_after_a_pause_that_other_news_does_not_cut_short() {
     let (master, host) = master_and_host();
-    host.apply(&scripted(crate::declarations::CLIENTS)).succeeds();
+    host.apply(&scripted(CLIENTS)).succeeds();
     let old = pair(&host);
     host.write("good.crt", host.read("ssl/web.crt"));
     host.write("reload", "cmp -s good.crt ssl/web.crt || { date +%s >> attempts; exit 1; }");
@@ -183,6 +184,62 @@ fn an_agent_killed_in_a_command_runs_the_reload_that_it_owed() {
         assert!(pair(&host) != old && host.is_pair("ssl/web.key", "ssl/web.crt"));
         assert_eq!(host.read("loaded"), pair(&host));
     }
+}
+
+#[test]
+fn a_pair_that_is_split_over_two_declarations_stays_a_pair() {
+    let (master, host) = master_and_host();
+    let extra = host.make_root("extra");
+    let chain = bundle("chain", &["cert:web", "file:$DIR/extra.crt"]);
+    let check = "check = ['sh', '-ec', 'cd $DIR; [ ! -e good.pem ] || cmp good.pem ssl/chain.pem']";
+    host.apply(&format!("[cert.web]\nkey_file = '$DIR/ssl/web.key'\n{chain}{check}")).succeeds();
+    let files = host.snapshot("ssl");
+
+    host.remove("extra.crt");
+    master.run("cert renew --all --yes").succeeds();
+    host.run("apply").fails().says("[bundle.chain] holds the other half");
+    assert_eq!(host.snapshot("ssl"), files);
+
+    host.write("extra.crt", extra);
+    host.write("good.pem", host.read("ssl/chain.pem"));
+    host.run("apply").fails().says("installed, but");
+    assert!(host.is_pair("ssl/web.key", "ssl/chain.pem"));
+}
+
+#[test]
+fn a_failed_check_does_not_undo_a_deletion_from_the_mine() {
+    let (master, host) = master_and_host();
+    let acme = master.publish_root("partners/acme");
+    host.apply(&format!("{CLIENTS}check = ['sh', '-ec', 'cd $DIR; [ ! -e good.pem ] || cmp good.pem ssl/clients.pem']")).succeeds();
+    host.write("good.pem", host.read("ssl/clients.pem"));
+    master.run("mine delete partners/acme").succeeds();
+    host.run("apply").fails().says("installed, but");
+    assert!(!host.read("ssl/clients.pem").contains(&acme));
+
+    // A deletion that the service has taken is no obstacle to a later rollback.
+    host.write("good.pem", host.read("ssl/clients.pem"));
+    host.run("apply").succeeds();
+    master.publish_root("partners/other");
+    host.run("apply").fails().says("rolled back");
+}
+
+#[test]
+fn a_reload_that_changes_its_own_files_does_not_cause_a_storm_of_reloads() {
+    let (master, host) = master_and_host();
+    host.write("reload", "echo >> reloads; chmod 640 ssl/web.key");
+    host.apply(&scripted("")).succeeds();
+    host.run("apply").succeeds();
+    assert_eq!((host.mode("ssl/web.key"), host.lines("reloads")), (0o600, 1));
+
+    let good = pair(&host);
+    host.write("reload", "echo >> reloads; echo more >> ssl/web.crt");
+    host.start();
+    master.wait_until_connected(&host.name);
+    host.write("ssl/web.crt", "damaged");
+    wait_until("a reload that was put off has run", || host.lines("reloads") > 2);
+    wait_until("the files are repaired while the next reload waits", || {
+        host.run("status").has("keeps changing its files") && pair(&host) == good
+    });
 }
 
 /// Kills `apply` at the first such call, then at the second and so on, until it makes no more.

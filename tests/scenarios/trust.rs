@@ -150,6 +150,24 @@ fn the_system_source_is_the_distributions_roots_without_ours() {
     host.apply(&trusting(&["mine:ca/main"])).succeeds();
     host.apply(&(trusting(&["mine:ca/main"]) + &bundle("public", &["system"]))).succeeds();
     assert_eq!(host.read("ssl/public.pem"), public);
+
+    host.write("shipped.crt", &public);
+    let both = trusting(&["mine:ca/main", "file:$DIR/shipped.crt"]);
+    host.apply(&(both + &bundle("public", &["system"]))).succeeds();
+    host.run("apply").succeeds();
+    assert_eq!(host.read("ssl/public.pem"), public);
+}
+
+#[test]
+fn an_empty_system_bundle_empties_no_output() {
+    let master = Master::start();
+    let host = master.enrol("web1.example.com");
+    let _system = debian(&host);
+    host.apply(&bundle("public", &["system"])).succeeds();
+    let files = host.snapshot("ssl");
+    host.write(DEBIAN_BUNDLE, "");
+    host.run("apply").fails().says("none of the system's roots");
+    assert_eq!(host.snapshot("ssl"), files);
 }
 
 #[test]

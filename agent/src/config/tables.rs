@@ -227,7 +227,8 @@ fn bundle(name: &Handle, mut table: BundleTable) -> Result<Declaration> {
     }
     // A mode chosen for certificates must not expose a key that later turns up in a source file.
     let names_a_key = table.from.iter().any(|source| matches!(source, Source::Key(_)));
-    let allowed = if names_a_key { 0o777 } else { 0o770 };
+    let names_a_file = table.from.iter().any(|source| matches!(source, Source::File(_)));
+    let allowed = if names_a_key && !names_a_file { 0o777 } else { 0o770 };
     let ownership = Ownership {
         owner: table.owner,
         group: table.group,
@@ -318,8 +319,11 @@ mod tests {
 
     #[test]
     fn a_public_mode_never_reaches_a_key_from_a_file() {
-        let config = example("[bundle.a]\nfile = '/a'\nfrom = ['file:/b']\nmode = '0444'").unwrap();
-        let ownership = &config.declarations[0].outputs[0].ownership;
-        assert_eq!((ownership.mode_without_key, ownership.mode_with_key), (0o444, 0o600));
+        for from in ["'file:/b'", "'key:a', 'file:/b'"] {
+            let text = format!("[cert.a]\n[bundle.a]\nfile = '/a'\nfrom = [{from}]\nmode = '0444'");
+            let config = example(&text).unwrap();
+            let ownership = &config.declarations[1].outputs[0].ownership;
+            assert_eq!((ownership.mode_without_key, ownership.mode_with_key), (0o444, 0o600));
+        }
     }
 }

@@ -144,7 +144,9 @@ impl Daemon {
                 Ok((summary, report)) => (summary.declarations, report),
                 Err(error) => {
                     // The retry below looks again. News left standing would do so without a pause.
-                    self.link.session.as_mut().map(|session| session.take_news());
+                    if let Some(session) = &mut self.link.session {
+                        session.shelve_news();
+                    }
                     (Vec::new(), reconcile::failed_report(&self.config, &*self.disk, &error))
                 }
             };

@@ -1,6 +1,6 @@
 //! One connection to the master, and its Sync stream.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::BytesMut;
 use certmine_common::channel::Channel;
@@ -35,6 +35,8 @@ pub(crate) struct Session {
     pub(crate) orders: Orders,
     /// Whatever waited or was refused is worth another try.
     should_retry: bool,
+    /// The declarations that could not make use of such a try, and get it in the next pass.
+    pub(crate) postponed: BTreeSet<String>,
     /// An update has come that no pass has acted on.
     has_news: bool,
     /// The seconds by which the master's clock is ahead.
@@ -72,6 +74,7 @@ impl Session {
             enrolled: None,
             orders: Orders::default(),
             should_retry: true,
+            postponed: BTreeSet::new(),
             has_news: true,
             skew: 0,
             renews_at,
@@ -100,6 +103,11 @@ impl Session {
     pub(crate) fn take_news(&mut self) -> bool {
         self.has_news = false;
         std::mem::take(&mut self.should_retry)
+    }
+
+    /// Lets the news wake nobody again. The next pass still acts on it.
+    pub(crate) fn shelve_news(&mut self) {
+        self.has_news = false;
     }
 
     pub(crate) fn take_entries(&mut self) -> impl Iterator<Item = MineEntry> + use<> {

@@ -8,7 +8,7 @@ use super::plan::{self, Step};
 use super::sources::{Blocked, Sources};
 use super::stores::Trust;
 use super::target::{Planner, Target};
-use super::{Item, PROBES, Pass, install};
+use super::{Item, PROBES, Pass, install, pairs, repair};
 use crate::disk::Disk;
 use crate::schedule::Retry;
 use crate::service::{Command, Once};
@@ -22,6 +22,7 @@ pub(super) struct Job<'a, 'config> {
     pub(super) target: Target,
     /// The files now on disk are ones to go back to.
     may_return: bool,
+    is_repair: bool,
     failed: Option<(Stage, String)>,
     is_rolled_back: bool,
 }
@@ -50,7 +51,9 @@ impl Pass<'_> {
                 }
                 None => continue,
             };
-            if let Err(error) = self.move_in(item, &mut target) {
+            if let Err(error) =
+                self.move_in(item, &mut target).and_then(|()| self.repair(item, &mut target))
+            {
                 item.outcome.fail(error);
                 continue;
             }
@@ -59,7 +62,18 @@ impl Pass<'_> {
                 && retry.is_some_and(|retry| !retry.is_due(Timestamp::now()));
             let step = self.known().step(&item.record, &target, is_paused);
             let may_return = self.known().could_return(&item.record, &target);
-            let mut job = Job { item, target, may_return, failed: None, is_rolled_back: false };
+            let is_repair = repair::is_repair(&item.record, &target);
+            if let (Step::Deploy | Step::DeployAlone, Some(end)) =
+                (step, self.repair_pause(&item.record, &target))
+            {
+                item.outcome.wait(format!(
+                    "something else keeps changing its files, so the next reload is at {end}"
+                ));
+                item.outcome.wake_by(end);
+                continue;
+            }
+            let mut job =
+                Job { item, target, may_return, is_repair, failed: None, is_rolled_back: false };
             match step {
                 Step::Keep => job.settle(),
                 Step::Pause => self.note_pause(job.item),
@@ -91,6 +105,7 @@ impl Pass<'_> {
         for (index, item) in order {
             targets[index] = Some(planner.target(item));
         }
+        pairs::keep_together(items, &mut targets);
         targets
     }
 
@@ -140,6 +155,10 @@ impl Pass<'_> {
         self.roll_back(&mut jobs, &[Stage::Reload, Stage::Verify]).await;
 
         for mut job in jobs {
+            if job.is_repair && job.has_service() {
+                let record = &mut job.item.record;
+                record.repair = Some(repair::next_pause(record.repair, Timestamp::now()));
+            }
             job.conclude();
             self.note_pause(job.item);
             if let Err(error) = job.item.save(self.state) {
@@ -154,6 +173,9 @@ impl Pass<'_> {
         let Job { item, target, may_return, .. } = job;
         let (declaration, before) = (item.declaration, item.record.clone());
         let record = &mut item.record;
+        if target.has_deletion {
+            record.fallback.clear();
+        }
         // A fallback that is there already is from a pass that was cut short, and is the older.
         if *may_return || !record.fallback.is_empty() {
             let is_own = |path: &_| {

@@ -141,6 +141,9 @@ fn entries<'a>(parts: &'a [Rc<Part>], alias: &str) -> Result<Entries<'a>> {
     for part in parts {
         // An intermediate is trusted only if a source of anchors has it too.
         let held = &part.material.certificates;
+        if part.is_issued && held.first().is_some_and(|first| chained.contains(first)) {
+            continue;
+        }
         let is_chain = part.is_chain || keys.iter().any(|entry| held.contains(entry.chain[0]));
         trusted.extend(held.iter().filter(|one| !is_chain || !chained.contains(one)));
     }

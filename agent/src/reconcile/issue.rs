@@ -34,18 +34,25 @@ impl Pass<'_> {
     pub(super) async fn obtain_certificates(&mut self, items: &mut [Item<'_>]) -> Result<()> {
         let undecided = self.adopt_certificates(items).await?;
         let mut facts = Facts::of(&self.identity.id);
+        let session = self.link.session.as_mut();
+        let mut postponed = session.map(|it| std::mem::take(&mut it.postponed)).unwrap_or_default();
         // The answer to a request from long ago may be expired or revoked, and needs a second round.
         for is_eager in [self.options.is_eager, false] {
-            let should_retry =
-                self.link.session.as_mut().is_some_and(|session| session.take_news());
+            let is_woken = self.link.session.as_mut().is_some_and(|session| session.take_news());
             let mut requests = Vec::new();
-            for (index, item) in items.iter_mut().enumerate().filter(|(_, item)| item.is_usable()) {
-                if undecided.contains(&index) {
-                    continue;
+            for (index, item) in items.iter_mut().enumerate() {
+                let should_retry = postponed.remove(&item.declaration.name) || is_eager || is_woken;
+                if item.is_usable() && !undecided.contains(&index) {
+                    match self.prepare(item, &mut facts, should_retry).await {
+                        Ok(request) => {
+                            requests.extend(request.map(|request| (index, request)));
+                            continue;
+                        }
+                        Err(error) => item.outcome.fail(error),
+                    }
                 }
-                match self.prepare(item, &mut facts, is_eager || should_retry).await {
-                    Ok(request) => requests.extend(request.map(|request| (index, request))),
-                    Err(error) => item.outcome.fail(error),
+                if should_retry {
+                    self.postpone(item);
                 }
             }
             if requests.is_empty() {
@@ -62,6 +69,13 @@ impl Pass<'_> {
         Ok(())
     }
 
+    /// Has the next pass ask again, since the master says only once that an answer is ready.
+    fn postpone(&mut self, item: &Item<'_>) {
+        if let Some(session) = &mut self.link.session {
+            session.postponed.insert(item.declaration.name.clone());
+        }
+    }
+
     /// Returns the requests to send again, to say that their challenges are now in place.
     async fn submit(&mut self, items: &mut [Item<'_>], requests: Requests) -> Requests {
         let Some(session) = &self.link.session else { return Vec::new() };
@@ -71,12 +85,19 @@ impl Pass<'_> {
         for ((index, request), reply) in requests.into_iter().zip(replies) {
             let item = &mut items[index];
             let was_ordered = matches!(item.record.answer(), Some(Answer::Ordered { .. }));
+            // The order goes on without this call, and needs its challenges.
+            if let (true, Err(status)) = (was_ordered, &reply) {
+                item.outcome.fail(format!("cannot ask about the order: {}", explain(status)));
+                self.postpone(item);
+                continue;
+            }
             if take_reply(&mut item.record, reply) {
                 (item.outcome.issued, item.outcome.needs) = (true, None);
                 has_order_ended |= was_ordered;
             }
             if let Err(error) = item.save(self.state) {
                 item.outcome.fail(error);
+                self.postpone(item);
             }
             let challenges = texts(self.tend_web_root(item));
             if !challenges.is_empty()
@@ -114,7 +135,7 @@ impl Pass<'_> {
         let reason =
             self.known().reason_to_request(record.credential.as_ref(), &wanted, is_ordered);
         item.outcome.needs = reason;
-        record.request.take_if(|old| Some(old.reason) != reason || !old.wanted.is_like(&wanted));
+        record.request = record.request.take().and_then(|old| carry_over(old, reason?, &wanted));
         let (Some(reason), Some(_), false) = (reason, session, self.options.is_dry) else {
             return Ok(None);
         };
@@ -170,6 +191,18 @@ impl Pass<'_> {
             (None, _) => {}
         }
     }
+}
+
+/// A request under way serves a new reason too, unless a revocation has put its key in doubt.
+fn carry_over(mut request: Request, reason: Reason, wanted: &Wanted) -> Option<Request> {
+    if request.reason != reason {
+        if reason == Reason::Revoked {
+            return None;
+        }
+        request.reason = reason;
+        request.answer.take_if(|answer| matches!(answer, Answer::Refused { .. }));
+    }
+    request.wanted.is_like(wanted).then_some(request)
 }
 
 async fn new_request(
@@ -249,11 +282,19 @@ pub(super) fn accept(wanted: &Wanted, key: &PrivateKey, issued: Issued) -> Resul
     if !wanted.has_names(&leaf.names) {
         bail!("it is for {}, not for {}", list(&leaf.names), list(&wanted.names));
     }
+    let intermediates: Vec<_> = chain.collect::<Result<_, _>>()?;
+    for (below, above) in [&leaf].into_iter().chain(&intermediates).zip(&intermediates) {
+        ensure!(
+            below.is_signed_by(above),
+            "its chain has {}, which did not sign the certificate before it",
+            above.describe()
+        );
+    }
     Ok(Credential {
         wanted: wanted.clone(),
         key: key.clone(),
         leaf,
-        intermediates: chain.collect::<Result<_, _>>()?,
+        intermediates,
         ca: issued.ca.parse()?,
         issued_at: Timestamp(issued.issued_at),
         came_revoked: issued.revoked,

@@ -63,6 +63,8 @@ pub(super) struct Part {
     pub(super) revisions: BTreeMap<MineName, u64>,
     /// Its certificates are a leaf's issuers, in order.
     pub(super) is_chain: bool,
+    /// Its certificates came with one that the master issued.
+    pub(super) is_issued: bool,
 }
 
 impl Part {
@@ -76,7 +78,7 @@ pub(super) struct Sources<'a> {
     pub(super) credentials: Credentials<'a>,
     /// The key of each `[keypair.NAME]`, once it has one.
     keypairs: HashMap<&'a Handle, Option<&'a PrivateKey>>,
-    mine: &'a Mine,
+    pub(super) mine: &'a Mine,
     read: HashMap<Source, Result<Rc<Part>, Blocked>>,
 }
 
@@ -136,7 +138,9 @@ impl<'a> Sources<'a> {
                 material = read().with_context(|| format!("cannot use {source}"))?;
             }
         }
-        Ok(Part { material, is_chain: matches!(source, Source::Chain(_)), ..Part::default() })
+        let is_chain = matches!(source, Source::Chain(_));
+        let is_issued = is_chain || matches!(source, Source::Cert(_));
+        Ok(Part { material, is_chain, is_issued, ..Part::default() })
     }
 
     fn load_from_mine(&self, pattern: &MinePattern) -> Result<Part, Blocked> {

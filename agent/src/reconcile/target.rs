@@ -33,6 +33,8 @@ pub(super) struct Target {
     pub(super) previous: Files,
     /// The disk holds what was last installed, and putting it back would disturb nobody else.
     pub(super) is_reversible: bool,
+    /// An entry that the service last had has been deleted from the mine, which nothing may undo.
+    pub(super) has_deletion: bool,
     /// The paths that the agent has never written, whatever is there.
     pub(super) foreign: BTreeSet<PathBuf>,
     /// The service has its key or its certificate already, from before the agent came.
@@ -97,7 +99,10 @@ impl<'a> Planner<'a> {
         if item.declaration.is_absent {
             return Ok(self.removal(item)?);
         }
-        let mut target = Target { is_reversible: true, ..Target::default() };
+        let mut settled = item.record.settled.mine.iter();
+        let has_deletion =
+            settled.any(|(name, revision)| self.sources.mine.is_deleted_since(name, *revision));
+        let mut target = Target { is_reversible: !has_deletion, has_deletion, ..Target::default() };
         for name in item.declaration.certificates() {
             self.note_certificate(&mut target.snapshot, name)?;
         }

@@ -119,6 +119,11 @@ impl Mine {
         }
     }
 
+    pub(crate) fn is_deleted_since(&self, name: &MineName, revision: u64) -> bool {
+        let newer = self.entries.get(name).filter(|entry| entry.revision > revision);
+        newer.is_some_and(|entry| matches!(entry.content, Content::Deleted))
+    }
+
     pub(crate) fn revisions(&self) -> BTreeMap<String, u64> {
         self.entries.values().map(|entry| (entry.name.to_string(), entry.revision)).collect()
     }

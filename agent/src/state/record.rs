@@ -47,6 +47,8 @@ pub(crate) struct Record {
     /// Of its store, if that is a database.
     pub(crate) survey: Option<Survey>,
     pub(crate) failure: Option<Failure>,
+    /// Paces the reloads for files that something else keeps changing.
+    pub(crate) repair: Option<Retry>,
     pub(crate) turn: Option<Turn>,
 }
 
@@ -174,6 +176,19 @@ pub(crate) struct Snapshot {
     pub(crate) valid_until: Option<Timestamp>,
     /// For each of those, from when its replacement waits for no turn.
     pub(crate) urgent_at: BTreeSet<Timestamp>,
+}
+
+impl Snapshot {
+    /// Whether both stand for the same files, though a key store's bytes differ each time.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let is_same = |((path, mark), (other_path, other)): ((_, &Mark), (_, &Mark))| {
+            (path, mark.access) == (other_path, other.access)
+                && (self.recipe.is_some() || mark.content == other.content)
+        };
+        (self.recipe, &self.serials, self.files.len())
+            == (other.recipe, &other.serials, other.files.len())
+            && self.files.iter().zip(&other.files).all(is_same)
+    }
 }
 
 /// Enough to recognise a file.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use certmine_common::certificate::Certificate;
 use certmine_common::fingerprint::Fingerprint;
 use zeroize::Zeroizing;
@@ -121,7 +121,15 @@ impl System {
     pub(crate) fn own_roots(&self, disk: &dyn Disk) -> Result<Vec<Certificate>> {
         let ours = self.ours(disk)?;
         let mut roots = certificates_in(disk, self.bundle.as_ref())?;
-        roots.retain(|root| !ours.contains(&root.fingerprint()));
+        if !ours.is_empty() {
+            let shipped = certificates_under(disk, self.vendor)?;
+            roots.retain(|root| !ours.contains(&root.fingerprint()) || shipped.contains(root));
+        }
+        let (bundle, program) = (self.bundle, self.program);
+        ensure!(
+            !roots.is_empty(),
+            "{bundle} holds none of the system's roots; run {program}, or reinstall ca-certificates"
+        );
         Ok(roots)
     }
 
@@ -137,21 +145,12 @@ impl System {
         compiled.retain(|root| removed.contains(&root.fingerprint()));
         if !compiled.is_empty() {
             // That the distribution or an administrator trusts it too is not ours to undo.
-            let copies = self.in_sources(disk)?;
+            let copies = certificates_under(disk, &[self.vendor, &[self.anchors]].concat())?;
             if let Some(left) = compiled.iter().find(|root| !copies.contains(*root)) {
                 bail!("{program} succeeded, but {bundle} still trusts {}", left.describe());
             }
         }
         Ok(())
-    }
-
-    fn in_sources(&self, disk: &dyn Disk) -> Result<BTreeSet<Certificate>> {
-        let mut all = BTreeSet::new();
-        for dir in self.vendor.iter().chain([&self.anchors]) {
-            let paths = disk.list(dir.as_ref())?;
-            all.extend(paths.iter().flat_map(|path| certificates_in(disk, path)).flatten());
-        }
-        Ok(all)
     }
 
     /// Takes out of Java's key store what Debian's hook made of files that we have removed.
@@ -177,6 +176,15 @@ impl System {
         }
         Ok(())
     }
+}
+
+fn certificates_under(disk: &dyn Disk, dirs: &[&str]) -> Result<BTreeSet<Certificate>> {
+    let mut all = BTreeSet::new();
+    for dir in dirs {
+        let paths = disk.list(dir.as_ref())?;
+        all.extend(paths.iter().flat_map(|path| certificates_in(disk, path)).flatten());
+    }
+    Ok(all)
 }
 
 fn debians_password(disk: &dyn Disk) -> Password {
